@@ -1,0 +1,204 @@
+// Every instruction that plain C++ cannot say. The tests run kernels on the CPU by putting host
+// twins in this file's place, so each function is one instruction and holds no logic.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace te::ptx {
+
+// ---- Blocks and warps. Every thread of the block, or of the warp, must make the call.
+
+// The block's dynamic shared memory.
+TE_DEVICE void* shared_memory() {
+  extern __shared__ __align__(128) u8 memory[];
+  return memory;
+}
+
+TE_DEVICE void sync_block() { __syncthreads(); }
+
+TE_DEVICE u32 warp_max(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+// ---- Bits
+
+// Byte i of the result is byte (selector >> 4i) & 7 of the pair {low, high}.
+TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// The low word of the pair {low, high} shifted right by bits % 32.
+TE_DEVICE u32 funnel_shift(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
+
+// ---- Arithmetic. Both flush subnormals to zero.
+
+// Within 2 ulp.
+TE_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 1 ulp.
+TE_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// ---- Conversions, to nearest even. `low` lands in the low bits. A NaN becomes 0x7fff or 0x7f.
+
+TE_DEVICE u32 to_f16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE u32 to_bf16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE float from_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+#if TE_HAS_FP8_CONVERSION
+
+// Overflow and infinity saturate to the largest finite value.
+TE_DEVICE u16 to_e4m3x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE u16 to_e5m2x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+TE_DEVICE u32 e4m3x2_to_f16x2(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}
+
+#endif
+
+#if TE_HAS_E8M0_CONVERSION
+
+// The least power of two that is not below `value`, at most 2^127. NaN gives 0xff.
+TE_DEVICE u8 to_e8m0_up(float value) {
+  u16 pair;
+  asm("cvt.rp.satfinite.ue8m0x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+  return u8(pair);
+}
+
+#endif
+
+// ---- Relaxed atomics on global memory. They return the old value.
+
+TE_DEVICE u32 atomic_max(u32* target, u32 value) { return atomicMax(target, value); }
+TE_DEVICE u64 atomic_max(u64* target, u64 value) { return atomicMax(target, value); }
+TE_DEVICE u64 atomic_add(u64* target, u64 value) { return atomicAdd(target, value); }
+
+// ---- Dependent launch. Without it, grids never overlap and these do nothing.
+
+// Blocks until the grid ahead in the stream has ended and its writes are visible.
+TE_DEVICE void await_prior_grid() {
+#if TE_HAS_DEPENDENT_LAUNCH
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next grid take the SMs that this one frees, and wait there.
+TE_DEVICE void admit_next_grid() {
+#if TE_HAS_DEPENDENT_LAUNCH
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#if TE_HAS_TMA
+
+TE_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// ---- mbarriers, in shared memory. A phase ends when its arrivals and its bytes are all in.
+
+TE_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(arrivals)
+               : "memory");
+}
+
+// Arrives, and has the phase wait for `bytes` more from the TMA unit.
+TE_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+// Whether the phase of this parity has ended. May sleep for a while first.
+TE_DEVICE bool mbarrier_try_wait(u64* barrier, u32 parity) {
+  u32 ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(ended)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+  return ended;
+}
+
+// ---- TMA. A box lies dense in shared memory, aligned to 128 bytes.
+
+// Orders this thread's earlier writes to shared memory before the TMA unit's later accesses.
+TE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+TE_DEVICE void tma_prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// An L2 policy for data that is read once, or else the usual one.
+template <bool kEvictFirst>
+TE_DEVICE u64 l2_policy() {
+  u64 policy;
+  if constexpr (kEvictFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Starts to load the box at (row, col), with zeros past the edges. All its bytes count on `barrier`.
+TE_DEVICE void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier,
+                        u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(box)),
+      "l"(map), "r"(col), "r"(row), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+// Starts to store the box at (row, col), clipped to the edges.
+TE_DEVICE void tma_store(const TensorMap* map, int row, int col, const void* box) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
+      "r"(col), "r"(row), "r"(shared_address(box))
+      : "memory");
+}
+
+// Closes a group of this thread's stores.
+TE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Blocks until all of this thread's closed groups have read their shared memory.
+TE_DEVICE void tma_store_await_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+#endif
+
+}  // namespace te::ptx

@@ -1,0 +1,1 @@
+"""The public functions. Each names an operator and hands it its arrays."""

@@ -1,0 +1,1 @@
+"""What every layer shares: types, array specs, quantizers, GPUs and plans."""

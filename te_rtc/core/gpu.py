@@ -1,0 +1,54 @@
+"""The capability table: the one place that says which GPU takes which path."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+MIN_CAPABILITY = 80
+
+
+class Feature(Enum):
+    """Kernels see each as the macro TE_HAS_<NAME>, 0 or 1."""
+
+    FP8_CONVERSION = 89, "hardware FP8 conversion"
+    FP8_GEMM = 89, "FP8 tensor cores"
+    TMA = 90, "TMA and mbarrier pipelines"
+    DEPENDENT_LAUNCH = 90, "programmatic dependent launch"
+    E8M0_CONVERSION = 100, "hardware E8M0 conversion"
+
+    def __init__(self, since: int, description: str) -> None:
+        self.since = since
+        self.description = description
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """All that a plan may depend on."""
+
+    capability: int  # 90 for compute capability 9.0
+    sms: int
+    shared_bytes: int  # the most that one block can have
+    forced: bool = False  # the card is newer than `capability`, and its driver compiles our PTX
+
+    def has(self, feature: Feature) -> bool:
+        return self.capability >= feature.since
+
+    @property
+    def target(self) -> str:
+        """NVRTC's name for the architecture."""
+        if self.forced:
+            return f"compute_{self.capability}"
+        return f"sm_{self.capability}{'a' if self.capability >= 90 else ''}"
+
+
+# A typical card of each architecture, to plan and compile for where there is none.
+ARCHITECTURES = {
+    gpu.capability: gpu
+    for gpu in (
+        Gpu(80, 108, 163 * 1024),  # A100
+        Gpu(86, 84, 99 * 1024),  # A40
+        Gpu(89, 142, 99 * 1024),  # L40S
+        Gpu(90, 132, 227 * 1024),  # H100, H200
+        Gpu(100, 148, 227 * 1024),  # B200
+        Gpu(120, 170, 99 * 1024),  # RTX 5090
+    )
+}

@@ -1,0 +1,91 @@
+"""A plan: the steps of one call as plain data, with arrays named rather than addressed."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from te_rtc.core.dtypes import DType
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.matmul import Matmul
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Specs
+
+# A 64-bit word that the runtime lends to any launch. It is zero on entry, the kernel leaves it
+# zero, and no launch that could run at the same time has the same one.
+TALLY = Pointer("tally")
+
+
+@dataclass(frozen=True)
+class Scalar:
+    code: str  # of the struct module
+    value: float
+
+
+def i32(value: int) -> Scalar:
+    return Scalar("i", value)
+
+
+def i64(value: int) -> Scalar:
+    return Scalar("q", value)
+
+
+def f32(value: float) -> Scalar:
+    return Scalar("f", value)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A matrix as the TMA unit sees it: unswizzled boxes, zeros past the edges.
+
+    The map of an empty matrix is left blank, and must not be used.
+    """
+
+    base: Pointer
+    dtype: DType
+    shape: tuple[int, int]  # rows, columns
+    pitch: int  # bytes from row to row
+    box: tuple[int, int]  # rows, columns
+
+
+# A member of a kernel's argument struct. None is a null pointer; a tuple is a struct or an array.
+Argument: TypeAlias = "Pointer | Scalar | TensorMap | tuple[Argument, ...] | None"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel, on a one-dimensional grid. Every kernel takes a single struct, here `args`.
+
+    Where the GPU has dependent launch, the kernel may start before the one ahead of it has ended:
+    it must call ptx::await_prior_grid() before it touches global memory.
+    """
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    args: tuple[Argument, ...]
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Zero:
+    """Clears memory."""
+
+    target: Pointer
+    nbytes: int
+
+
+Step: TypeAlias = Launch | Zero | Matmul
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps run in order on one stream. Scratch comes uninitialised from the caller's allocator."""
+
+    steps: tuple[Step, ...] = ()
+    scratch: Specs = field(default_factory=dict)
+
+    def __add__(self, then: "Plan") -> "Plan":
+        return Plan(self.steps + then.steps, {**self.scratch, **then.scratch})
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.kernel for step in self.steps if isinstance(step, Launch)]

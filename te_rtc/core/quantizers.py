@@ -1,0 +1,170 @@
+"""How to quantize, and the result: FP8 data that travels with its scales."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias
+
+from te_rtc.core import dtypes
+from te_rtc.core.dtypes import DType
+from te_rtc.core.errors import require_bool, require_choice, require_number
+
+Array: TypeAlias = Any  # of any supported kind
+Layout: TypeAlias = Literal["rowwise", "colwise", "both"]
+Scaling: TypeAlias = Literal["delayed", "current", "mxfp8", "block"]
+ScaleOrder: TypeAlias = Literal["logical", "padded", "swizzled"]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A quantizer without its arrays: what operators take. Made by `recipe`, so that equal
+    recipes are one object and a warm call hashes only its identity."""
+
+    scaling: Scaling
+    dtype: DType
+    layout: Layout
+    block: tuple[int, int] | None  # the rows and columns under one rowwise scale
+    power_of_two: bool
+    epsilon: float
+    scales: ScaleOrder
+
+    @property
+    def rowwise(self) -> bool:
+        return self.layout != "colwise"
+
+    @property
+    def colwise(self) -> bool:
+        return self.layout != "rowwise"
+
+    @property
+    def transposes(self) -> bool:
+        """Whether colwise data is stored transposed."""
+        return self.scaling != "mxfp8"
+
+
+_intern = lru_cache(maxsize=None)(Recipe)
+
+
+def recipe(
+    scaling: Scaling,
+    dtype: object = "e4m3",
+    layout: Layout = "rowwise",
+    block: tuple[int, int] | None = None,
+    power_of_two: bool = False,
+    epsilon: float = 0.0,
+    scales: ScaleOrder = "logical",
+) -> Recipe:
+    fp8 = dtypes.as_dtype(dtype, "dtype", dtypes.FP8)
+    require_choice("layout", layout, ("rowwise", "colwise", "both"))
+    require_bool("power_of_two", power_of_two)
+    require_number("epsilon", epsilon, 0, dtypes.float32.max)
+    return _intern(scaling, fp8, layout, block, power_of_two, float(epsilon), scales)
+
+
+@dataclass(frozen=True)
+class _Quantizer:
+    _: KW_ONLY
+    dtype: Any = "e4m3"
+    layout: Layout = "rowwise"
+    _recipe: Recipe = field(init=False, repr=False, compare=False)
+
+    def _resolve(self, scaling: Scaling, **options: Any) -> None:
+        object.__setattr__(self, "_recipe", recipe(scaling, self.dtype, self.layout, **options))
+
+
+@dataclass(frozen=True)
+class Delayed(_Quantizer):
+    """q = sat(x * scale), with a scale chosen from earlier steps by `update_scale`.
+
+    `scale` is a float32 array of one element, of the same kind and on the same device as the data.
+    """
+
+    scale: Array
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.scale, "__len__") and not hasattr(self.scale, "__dlpack__"):
+            raise TypeError(f"scale is {self.scale!r}; use a float32 array of one element")
+        self._resolve("delayed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Current(_Quantizer):
+    """q = sat(x * scale), with scale = fmax / max(amax, epsilon) from this tensor's own amax.
+
+    `power_of_two` rounds the scale down to a power of two.
+    """
+
+    epsilon: float = 0.0
+    power_of_two: bool = False
+
+    def __post_init__(self) -> None:
+        self._resolve("current", epsilon=self.epsilon, power_of_two=self.power_of_two)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXFP8(_Quantizer):
+    """One E8M0 scale for each 32 values of a row (rowwise) or of a column (colwise).
+
+    `scales` is "logical", "padded" (to 128 x 4, with zeros) or "swizzled" (padded, and in
+    cuBLASLt's order).
+    """
+
+    scales: ScaleOrder = "logical"
+
+    def __post_init__(self) -> None:
+        require_choice("scales", self.scales, ("logical", "padded", "swizzled"))
+        self._resolve("mxfp8", block=(1, 32), scales=self.scales)
+
+
+@dataclass(frozen=True)
+class Block(_Quantizer):
+    """One float32 scale for each 1 x 128 or 128 x 128 block, by the rule of `Current`.
+
+    `scales` is "logical" or "padded" (the last axis to a multiple of 4, with zeros, for cuBLASLt).
+    """
+
+    shape: tuple[int, int] = (1, 128)
+    _: KW_ONLY
+    epsilon: float = 0.0
+    power_of_two: bool = True
+    scales: Literal["logical", "padded"] = "logical"
+
+    def __post_init__(self) -> None:
+        shape: Any = tuple(self.shape) if isinstance(self.shape, list) else self.shape
+        require_choice("shape", shape, ((1, 128), (128, 128)))
+        require_choice("scales", self.scales, ("logical", "padded"))
+        object.__setattr__(self, "shape", tuple(map(int, shape)))
+        self._resolve(
+            "block",
+            block=self.shape,
+            epsilon=self.epsilon,
+            power_of_two=self.power_of_two,
+            scales=self.scales,
+        )
+
+
+Quantizer: TypeAlias = Delayed | Current | MXFP8 | Block
+
+
+def recipe_of(name: str, how: object) -> Recipe:
+    if not isinstance(how, _Quantizer):
+        raise TypeError(
+            f"{name} is {how!r}; use te.Delayed(scale), te.Current(), te.MXFP8() or te.Block()"
+        )
+    return how._recipe
+
+
+@dataclass(slots=True, eq=False)
+class Quantized:
+    """FP8 data with its scales: the values are `data * scale_inv`. Absent parts are None.
+
+    `how` is the quantizer that made it; None stands for one scale for the whole tensor.
+    `flatten_axis` is where the original's shape was split into rows and columns.
+    """
+
+    data: Array = None
+    scale_inv: Array = None
+    colwise_data: Array = None
+    colwise_scale_inv: Array = None
+    amax: Array = None
+    how: Quantizer | None = None
+    flatten_axis: int = -1

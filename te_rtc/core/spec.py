@@ -1,0 +1,84 @@
+"""What an operator knows of an array: everything but its values and its address."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from te_rtc.core.dtypes import DType, as_dtype, float32
+
+VECTOR_BYTES = 16  # the widest access, and so the most alignment that any plan asks about
+
+Shape: TypeAlias = tuple[int, ...]
+HostArray: TypeAlias = NDArray[Any]
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """Row-major strides, in elements."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: Shape
+    dtype: DType
+    strided: Shape | None = None  # strides in elements; None for a dense row-major array
+    align: int = VECTOR_BYTES  # the largest power of two, up to 16, that divides the address
+
+    @staticmethod
+    def of(shape: Sequence[int], dtype: DType, strides: Sequence[int], address: int) -> "Spec":
+        """The spec of an existing array. Strides that address nothing are disregarded."""
+        shape = tuple(shape)
+        if 0 in shape:
+            return Spec(shape, dtype)
+        axes = zip(shape, strides, dense_strides(shape), strict=True)
+        dense = all(extent == 1 or stride == packed for extent, stride, packed in axes)
+        return Spec(
+            shape, dtype, None if dense else tuple(strides), math.gcd(address, VECTOR_BYTES)
+        )
+
+    @property
+    def strides(self) -> Shape:
+        return self.strided or dense_strides(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+
+Specs: TypeAlias = Mapping[str, Spec]
+HostArrays: TypeAlias = Mapping[str, HostArray]
+
+
+def require_dtype(name: str, spec: Spec, allowed: Collection[DType]) -> None:
+    as_dtype(spec.dtype, f"the dtype of {name}", allowed)
+
+
+def require_shape(name: str, spec: Spec, shape: Shape, reason: str) -> None:
+    if spec.shape != shape:
+        raise ValueError(f"{name} has shape {spec.shape}; {reason} needs {shape}")
+
+
+def require_scalar(name: str, spec: Spec) -> None:
+    """One float32 in an array, which is how scales and flags stay on the device."""
+    require_dtype(name, spec, (float32,))
+    if spec.size != 1:
+        raise ValueError(f"{name} has shape {spec.shape}; use an array of one element")

@@ -1,0 +1,1 @@
+"""Array kinds: how to describe, allocate and find the stream in each framework."""

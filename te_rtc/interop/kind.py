@@ -1,0 +1,57 @@
+"""What the dispatcher needs to know of a family of arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.operator import Operator
+from te_rtc.core.plan import Plan
+from te_rtc.core.quantizers import Array
+from te_rtc.core.spec import Spec, Specs
+
+Device: TypeAlias = int | None  # a GPU's ordinal, or None for host memory
+Arrays: TypeAlias = dict[str, Array]
+
+# Takes a call's arrays and, in the same order, their addresses. Adds the new results to the arrays.
+Runner: TypeAlias = Callable[[Arrays, list[int]], None]
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator with checked arguments: everything but the values and the addresses."""
+
+    operator: Operator
+    args: Specs  # in the order of the runner's arrays
+    outputs: Specs
+    device: Device
+
+    @cached_property
+    def fresh(self) -> Specs:
+        """The outputs that the caller has not supplied."""
+        return {name: spec for name, spec in self.outputs.items() if name not in self.args}
+
+    def plan(self, gpu: Gpu) -> Plan:
+        return self.operator.plan(gpu, self.args)
+
+
+class Kind(ABC):
+    name: str  # for error messages
+    mutable = True  # whether its arrays can be given as `out`
+
+    @abstractmethod
+    def inspect(self, array: Array) -> tuple[Hashable, int]:
+        """A signature and the address. Runs on every call, so it must be quick.
+
+        Arrays with equal signatures must be of this kind and have equal descriptions.
+        """
+
+    @abstractmethod
+    def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
+        """Raises TypeError or ValueError, which name the argument, for an array we cannot take."""
+
+    @abstractmethod
+    def prepare(self, call: Call) -> Runner:
+        """Does all the work that calls with these signatures share."""

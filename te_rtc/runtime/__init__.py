@@ -1,0 +1,1 @@
+"""Runs plans: NVRTC, the kernel cache, the driver and cuBLASLt."""
