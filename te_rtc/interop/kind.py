@@ -52,6 +52,10 @@ class Kind(ABC):
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
         """Raises TypeError or ValueError, which name the argument, for an array we cannot take."""
 
+    def writable(self, array: Array) -> bool:
+        """Whether this one array of a mutable kind may be written. Part of its signature."""
+        return True
+
     @abstractmethod
     def prepare(self, call: Call) -> Runner:
         """Does all the work that calls with these signatures share."""

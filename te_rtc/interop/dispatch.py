@@ -1,0 +1,124 @@
+"""Sends a call to its arrays' kind. A warm call is one dictionary look-up and then its runner."""
+
+import importlib
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from te_rtc.core.errors import require_choice
+from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.core.operator import Operator
+from te_rtc.core.spec import Spec, require_dtype, require_shape
+from te_rtc.interop.kind import Arrays, Call, Device, Kind, Runner
+from te_rtc.runtime import devices
+
+# Array classes by (package, name), and the module of this package that holds their KIND.
+_FRAMEWORKS = {
+    ("numpy", "ndarray"): "numpy",
+    ("torch", "Tensor"): "torch",
+    ("cupy", "ndarray"): "cupy",
+    ("te_rtc", "Fp8Array"): "cupy",
+    ("jax", "Array"): "jax",
+    ("jax", "Tracer"): "jax",
+    ("jaxlib", "ArrayImpl"): "jax",
+}
+_MAX_RUNNERS = 1 << 14  # so that ever-changing shapes cannot fill the host's memory
+
+_kinds: dict[type, Kind] = {}
+_runners: dict[tuple[Hashable, ...], Runner] = {}
+
+
+def register(array_type: type, kind: Kind) -> None:
+    _kinds[array_type] = kind
+
+
+def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Arrays) -> Arrays:
+    """Runs `operator(*options)` on `arrays`, and adds the results to them.
+
+    Optional arrays that are absent must be left out.
+    """
+    key: list[Hashable] = [operator, options, *map(type, options)]
+    addresses = []
+    for name, array in arrays.items():
+        kind = _kinds.get(type(array))
+        if kind is None:
+            kind = _discover(name, arrays)
+            array = arrays[name]
+        signature, address = kind.inspect(array)
+        key += name, signature
+        addresses.append(address)
+    try:
+        runner = _runners[tuple(key)]
+    except (KeyError, TypeError):  # the operator explains an option that cannot be hashed
+        runner = None
+    if runner is None:
+        runner = _prepare(operator(*options), arrays)
+        if len(_runners) >= _MAX_RUNNERS:
+            _runners.clear()
+        _runners[tuple(key)] = runner
+    runner(arrays, addresses)
+    return arrays
+
+
+def _discover(name: str, arrays: Arrays) -> Kind:
+    """The kind of an array of a new type. A foreign one is replaced by a view of a known kind."""
+    array_type = type(arrays[name])
+    for base in array_type.__mro__:
+        if framework := _FRAMEWORKS.get((base.__module__.partition(".")[0], base.__name__)):
+            register(array_type, importlib.import_module(f"te_rtc.interop.{framework}").KIND)
+            return _kinds[array_type]
+    from te_rtc.interop import foreign
+
+    arrays[name] = foreign.adopt(name, arrays[name])
+    return _kinds.get(type(arrays[name])) or _discover(name, arrays)
+
+
+def _prepare(operator: Operator, arrays: Arrays) -> Runner:
+    kinds = {name: _kinds[type(array)] for name, array in arrays.items()}
+    described = {name: kinds[name].describe(name, array) for name, array in arrays.items()}
+    first = next(iter(arrays))
+    kind, device = kinds[first], described[first][1]
+    for name, (_, where) in described.items():
+        if where != device:
+            raise ValueError(
+                f"{name} is {_place(where)} but {first} is {_place(device)}; put them on one device"
+            )
+        if kinds[name] is not kind:
+            raise TypeError(
+                f"{name} is a {kinds[name].name} array but {first} is a {kind.name} array; "
+                "use one kind in a call (from_dlpack converts without a copy)"
+            )
+    args = {name: spec for name, (spec, _) in described.items()}
+    outputs = operator.outputs(args)
+    for name in outputs.keys() & args.keys():
+        _check_supplied_output(f"out's {name}", kind, arrays[name], args[name], outputs[name])
+    return kind.prepare(Call(operator, args, outputs, device))
+
+
+def _place(device: Device) -> str:
+    return "in host memory" if device is None else f"on GPU {device}"
+
+
+def _check_supplied_output(name: str, kind: Kind, array: Any, given: Spec, wanted: Spec) -> None:
+    if not kind.mutable:
+        raise TypeError(f"{kind.name} arrays cannot be written to; leave out `out`")
+    if not kind.writable(array):
+        raise ValueError(f"{name} is read-only; use a writable array")
+    require_dtype(name, given, (wanted.dtype,))
+    if not given.size == wanted.size == 1:
+        require_shape(name, given, wanted.shape, "this call")
+    if given.strided:
+        raise ValueError(f"{name} has strides {given.strides}; use a contiguous array")
+
+
+@contextmanager
+def forced_capability(capability: int) -> Iterator[None]:
+    """Plans and compiles as for an older GPU, in every thread. One card can so test each path."""
+    require_choice("capability", capability, ARCHITECTURES)
+    previous, devices.forced_capability = devices.forced_capability, capability
+    _runners.clear()
+    try:
+        yield
+    finally:
+        devices.forced_capability = previous
+        _runners.clear()

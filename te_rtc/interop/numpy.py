@@ -1,0 +1,31 @@
+"""NumPy arrays, with ml_dtypes for the narrow floats."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from te_rtc.core.dtypes import as_dtype
+from te_rtc.core.quantizers import Array
+from te_rtc.core.spec import Spec
+from te_rtc.interop.host import host_runner
+from te_rtc.interop.kind import Call, Device, Kind, Runner
+
+
+class NumpyKind(Kind):
+    name = "NumPy"
+
+    def inspect(self, array: Array) -> tuple[Hashable, int]:
+        return (self, array.shape, array.strides, array.dtype, array.flags.writeable), 0
+
+    def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
+        dtype = as_dtype(array.dtype, f"the dtype of {name}")
+        return Spec.of(array.shape, dtype, [s // dtype.size for s in array.strides], 0), None
+
+    def writable(self, array: Array) -> bool:
+        return bool(array.flags.writeable)
+
+    def prepare(self, call: Call) -> Runner:
+        return host_runner(call, np.asarray, np.asarray)
+
+
+KIND = NumpyKind()

@@ -1,0 +1,75 @@
+"""PyTorch tensors.
+
+Allocation and the current stream go through the entry points that torch.compile's generated code
+calls: the public wrappers around them cost more than our whole launch.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import torch
+
+from te_rtc.core import dtypes
+from te_rtc.core.dtypes import as_dtype
+from te_rtc.core.quantizers import Array
+from te_rtc.core.spec import VECTOR_BYTES, HostArray, Spec
+from te_rtc.interop.gpu import Memory, gpu_runner
+from te_rtc.interop.host import host_runner
+from te_rtc.interop.kind import Call, Device, Kind, Runner
+
+
+class TorchKind(Kind):
+    name = "PyTorch"
+
+    def inspect(self, array: Array) -> tuple[Hashable, int]:
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            return (self, type(array), array.layout), 0  # `describe` refuses it
+        signature = array.shape, array.stride(), array.dtype, array.device, address % VECTOR_BYTES
+        return signature, address
+
+    def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
+        dtype = as_dtype(array.dtype, f"the dtype of {name}")
+        if array.device.type not in ("cuda", "cpu"):
+            raise ValueError(f"{name} is on {array.device}; use a CUDA or CPU tensor")
+        try:
+            spec = Spec.of(array.shape, dtype, array.stride(), array.data_ptr())
+        except RuntimeError as error:
+            raise TypeError(
+                f"{name} is a {type(array).__name__} of layout {array.layout} with no memory of "
+                "its own; use a plain strided tensor"
+            ) from error
+        return spec, array.device.index if array.is_cuda else None
+
+    def prepare(self, call: Call) -> Runner:
+        if call.device is None:
+            return host_runner(call, _as_numpy, _from_numpy)
+        memory = Memory(
+            allocator=_allocator,
+            address=torch.Tensor.data_ptr,
+            stream=partial(torch._C._cuda_getCurrentRawStream, call.device),
+            current_device=torch._C._cuda_getDevice,
+            on_device=torch.cuda.device,
+        )
+        return gpu_runner(call, memory)
+
+
+def _allocator(spec: Spec) -> Callable[[], Array]:
+    empty = torch._C._dynamo.guards._empty_strided_cuda
+    return partial(empty, spec.shape, spec.strides, getattr(torch, spec.dtype.name))
+
+
+def _as_numpy(tensor: Array) -> HostArray:
+    dtype = as_dtype(tensor.dtype)
+    bits = tensor.detach().view(getattr(torch, dtypes.BITS[dtype.size].name))
+    view: HostArray = bits.numpy().view(dtype.numpy)
+    return view
+
+
+def _from_numpy(array: HostArray) -> Array:
+    bits = torch.from_numpy(array.view(dtypes.BITS[array.itemsize].numpy))
+    return bits.view(getattr(torch, array.dtype.name))
+
+
+KIND = TorchKind()

@@ -1,0 +1,129 @@
+"""Turns a kernel into machine code with NVRTC, once per machine. Needs no GPU."""
+
+import hashlib
+import json
+import threading
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from te_rtc.core.errors import CudaError, SetupError
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.runtime import bindings
+from te_rtc.runtime import cache as disk
+
+# Inside the package when installed from a wheel, beside it in a checkout.
+_PACKAGE = Path(__file__).resolve().parents[1]
+SOURCE_ROOT = next(p / "cuda_src" for p in (_PACKAGE, _PACKAGE.parent) if (p / "cuda_src").is_dir())
+
+MIN_NVRTC = (12, 8)
+
+# Kernels ask for each fused multiply-add by name, so that every path rounds alike.
+_OPTIONS = ("--std=c++20", "--fmad=false")
+
+
+class Binary(NamedTuple):
+    image: bytes  # a cubin, or PTX for a forced capability
+    symbol: str
+    log: str  # with the assembler's report of registers and spills
+
+
+class CacheStats(NamedTuple):
+    compiled: int  # kernels that this process has compiled
+    loaded: int  # kernels that it has read from the disk cache
+
+
+_binaries: dict[str, Binary] = {}
+_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+_origins: list[str] = []
+
+
+def cache_stats() -> CacheStats:
+    """How many kernels this process has compiled, and how many it has loaded from disk."""
+    counts = Counter(_origins)
+    return CacheStats(counts["compiled"], counts["loaded"])
+
+
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    nvrtc, advice = bindings.load("nvrtc"), bindings.install_advice(bindings.major_version())
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise SetupError(
+            f"cuda-bindings {bindings.major_version()} finds no NVRTC of its version; {advice}"
+        ) from error
+    if (major, minor) < MIN_NVRTC:
+        needed = ".".join(map(str, MIN_NVRTC))
+        raise SetupError(f"found NVRTC {major}.{minor}, but {needed} or later is needed; {advice}")
+    return major, minor
+
+
+@cache
+def _shipped_sources() -> dict[str, str]:
+    """Read once, so that a process compiles the very text that it hashes."""
+    files = sorted(SOURCE_ROOT.rglob("*.cu*"))
+    return {file.relative_to(SOURCE_ROOT).as_posix(): file.read_text("utf-8") for file in files}
+
+
+def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
+    """The kernel's code for `gpu`: from memory, else from disk, else from NVRTC."""
+    sources = _shipped_sources()
+    if kernel.source not in sources:
+        sources = {**sources, kernel.source: Path(kernel.source).read_text("utf-8")}
+    unit, options = kernel.translation_unit(gpu), _options(gpu)
+    identity = json.dumps([unit, kernel.instance, sources, options, nvrtc_version()])
+    key = hashlib.sha256(identity.encode()).hexdigest()
+    with _locks[key]:
+        if key not in _binaries:
+            if stored := disk.read(key):
+                symbol, log, image = stored.split(b"\0", 2)
+                _binaries[key] = Binary(image, symbol.decode(), log.decode())
+                _origins.append("loaded")
+            else:
+                binary = _binaries[key] = _compile(unit, kernel.instance, sources, gpu)
+                _origins.append("compiled")
+                disk.write(key, f"{binary.symbol}\0{binary.log}\0".encode() + binary.image)
+        return _binaries[key]
+
+
+def _options(gpu: Gpu) -> list[str]:
+    report = [] if gpu.forced else ["--ptxas-options=--verbose"]
+    return [*_OPTIONS, *report, f"--gpu-architecture={gpu.target}"]
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CudaError(f"NVRTC failed with {result[0].name}")
+    return result[-1]
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    nvrtc = bindings.load("nvrtc")
+    buffer = b" " * _check(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+    _check(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
+    return buffer
+
+
+def _compile(unit: str, instance: str, sources: dict[str, str], gpu: Gpu) -> Binary:
+    nvrtc = bindings.load("nvrtc")
+    if gpu.capability not in _check(nvrtc.nvrtcGetSupportedArchs()):
+        major, minor = nvrtc_version()
+        raise SetupError(
+            f"NVRTC {major}.{minor} cannot compile for {gpu.target}; install a newer NVRTC wheel"
+        )
+    names, texts = [name.encode() for name in sources], [t.encode() for t in sources.values()]
+    program = _check(nvrtc.nvrtcCreateProgram(unit.encode(), b"unit.cu", len(names), texts, names))
+    try:
+        _check(nvrtc.nvrtcAddNameExpression(program, instance.encode()))
+        options = [option.encode() for option in _options(gpu)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CudaError(f"NVRTC could not compile {instance} for {gpu.target}:\n{log}\n{unit}")
+        symbol = _check(nvrtc.nvrtcGetLoweredName(program, instance.encode())).decode()
+        return Binary(_fetch(program, "PTX" if gpu.forced else "CUBIN"), symbol, log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

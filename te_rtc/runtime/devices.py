@@ -1,0 +1,117 @@
+"""The GPUs of this machine, each with its context and its loaded kernels."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from te_rtc.core.errors import SetupError
+from te_rtc.core.gpu import ARCHITECTURES, MIN_CAPABILITY, Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.runtime import bindings, driver
+from te_rtc.runtime.compiler import compile_kernel, nvrtc_version
+from te_rtc.runtime.driver import check
+from te_rtc.runtime.tallies import Tallies
+
+forced_capability: int | None = None  # set by interop.dispatch.forced_capability
+
+_devices: dict[int, "Device"] = {}
+_lock = threading.Lock()
+
+
+def count() -> int:
+    """How many GPUs there are: 0 with no driver."""
+    try:
+        return int(check(driver.api().cuDeviceGetCount()))
+    except SetupError:
+        return 0
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA version that the driver supports."""
+    version = check(driver.api().cuDriverGetVersion())
+    return version // 1000, version % 1000 // 10
+
+
+def get(ordinal: int) -> "Device":
+    with _lock:
+        if ordinal not in _devices:
+            _devices[ordinal] = Device(ordinal)
+        return _devices[ordinal]
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        cuda = driver.api()
+        self._handle = check(cuda.cuDeviceGet(ordinal))
+        self._functions: dict[tuple[Kernel, Gpu], Any] = {}
+        self.name: str = check(cuda.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
+        self.tallies = Tallies()
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self.hardware = Gpu(
+            capability=10 * major + minor,
+            sms=self._attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+
+    def _attribute(self, name: str) -> int:
+        cuda = driver.api()
+        attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cuda.cuDeviceGetAttribute(attribute, self._handle)))
+
+    @property
+    def gpu(self) -> Gpu:
+        """What to plan for: the hardware, unless a lower capability is forced."""
+        own, forced = self.hardware, forced_capability
+        if own.capability < MIN_CAPABILITY:
+            raise SetupError(
+                f"{self.name} has compute capability {own.capability / 10}; te_rtc needs "
+                f"{MIN_CAPABILITY / 10} (Ampere) or later"
+            )
+        if forced is None or forced == own.capability:
+            return own
+        if forced > own.capability:
+            raise SetupError(f"{self.name} cannot run compute capability {forced / 10}")
+        shared_bytes = min(own.shared_bytes, ARCHITECTURES[forced].shared_bytes)
+        return replace(own, capability=forced, shared_bytes=shared_bytes, forced=True)
+
+    @cached_property
+    def context(self) -> Any:
+        """The primary context, which the frameworks use too."""
+        return check(driver.api().cuDevicePrimaryCtxRetain(self._handle))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        cuda = driver.api()
+        check(cuda.cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    def function(self, kernel: Kernel, gpu: Gpu) -> Any:
+        """The loaded kernel. This device's context must be current."""
+        if (kernel, gpu) not in self._functions:
+            self._functions.setdefault((kernel, gpu), self._load(kernel, gpu))
+        return self._functions[kernel, gpu]
+
+    def _load(self, kernel: Kernel, gpu: Gpu) -> Any:
+        _require_matching_driver(gpu)
+        cuda, binary = driver.api(), compile_kernel(kernel, gpu)
+        module = check(cuda.cuModuleLoadData(binary.image))
+        function = check(cuda.cuModuleGetFunction(module, binary.symbol.encode()))
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cuda.cuFuncSetAttribute(function, limit, gpu.shared_bytes))
+        return function
+
+
+def _require_matching_driver(gpu: Gpu) -> None:
+    """A cubin runs on any driver of its major version; PTX needs one as new as its compiler."""
+    have, compiler = driver_version(), nvrtc_version()
+    if have < (compiler if gpu.forced else (compiler[0], 0)):
+        raise SetupError(
+            f"found NVRTC {compiler[0]}.{compiler[1]}, but the driver supports only CUDA "
+            f"{have[0]}.{have[1]}; update the driver, or {bindings.install_advice(have[0])}"
+        )

@@ -1,0 +1,56 @@
+"""A plan with its kernels loaded, ready to run on any stream from any thread."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from te_rtc.core.plan import Launch, Plan, Step, Zero
+from te_rtc.runtime import devices, driver
+from te_rtc.runtime.driver import check
+from te_rtc.runtime.launch import BoundLaunch
+
+BoundStep: TypeAlias = Callable[[list[int], int], None]
+
+
+class Executable:
+    """`names` lists the plan's buffers, scratch included, in the order of a call's addresses.
+
+    The plan must be for the device's `gpu`. Whatever can fail ahead of a launch fails here.
+    """
+
+    def __init__(self, plan: Plan, ordinal: int, names: Sequence[str]) -> None:
+        self._steps, self._ordinal = plan.steps, ordinal
+        self._slots = {name: slot for slot, name in enumerate(names)}
+        self._device = devices.get(ordinal)
+        self._gpu, self._context = self._device.gpu, self._device.context
+        self._current_context = driver.api().cuCtxGetCurrent
+        # Bound steps hold state between calls, so each concurrent caller borrows a set of its own.
+        self._idle = [self._bind_all()]
+
+    def __call__(self, addresses: list[int], stream: int) -> None:
+        """Enqueues the steps, and waits for nothing."""
+        if self._current_context()[1] != self._context:
+            with self._device.current():
+                return self(addresses, stream)
+        try:
+            steps = self._idle.pop()
+        except IndexError:
+            steps = self._bind_all()
+        for step in steps:
+            step(addresses, stream)
+        return self._idle.append(steps)
+
+    def _bind_all(self) -> list[BoundStep]:
+        with self._device.current(), driver.relaxed_capture():
+            return [self._bind(step) for step in self._steps]
+
+    def _bind(self, step: Step) -> BoundStep:
+        if isinstance(step, Launch):
+            return BoundLaunch(step, self._device, self._gpu, self._slots)
+        if isinstance(step, Zero):
+            memset, slot = driver.api().cuMemsetD8Async, self._slots[step.target.buffer]
+            return lambda addresses, stream: check(
+                memset(addresses[slot] + step.target.offset, 0, step.nbytes, stream)
+            )
+        from te_rtc.runtime import cublaslt  # only products need the library
+
+        return cublaslt.bind(step, self._ordinal, self._slots)
