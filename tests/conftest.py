@@ -1,0 +1,124 @@
+"""The backend fixtures, the GPU marker and the summary of skips.
+
+backend          the reference, the kernels on the CPU and the kernels on the GPU
+kernel_backend   each kernel path once, for wide sweeps
+gpu_backend      each array library on the GPU
+"""
+
+import os
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+# The libraries read these when they are first imported.
+os.environ.setdefault("TE_RTC_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from te_rtc.core.gpu import ARCHITECTURES
+from tests import backends
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    # Backends hold no state between examples, and an example may have to compile its kernel.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--arch",
+        default="",
+        metavar="80,89,90",
+        help="also run the paths of these compute capabilities on the GPU at hand",
+    )
+
+
+def _forced_backends(config):
+    known = {str(capability): capability for capability in ARCHITECTURES}
+    asked = dict.fromkeys(filter(None, config.getoption("--arch").split(",")))
+    if not asked.keys() <= known.keys():
+        raise pytest.UsageError(f"--arch is {','.join(asked)}; choose from {','.join(known)}")
+    return [backends.forced(known[name]) for name in asked]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "every_arch: also emulate capabilities 8.9 and 10.0")
+    _forced_backends(config)
+
+
+def pytest_generate_tests(metafunc):
+    every_arch = metafunc.definition.get_closest_marker("every_arch")
+    emulated = [backends.emulated(cc) for cc in ((80, 89, 90, 100) if every_arch else (80, 90))]
+    forced = _forced_backends(metafunc.config)
+    choices = {
+        "backend": [*backends.REFERENCES, *emulated, *backends.GPUS, *forced],
+        "kernel_backend": [*emulated, backends.GPU_TORCH, *forced],
+        "gpu_backend": [*backends.GPUS, *forced],
+    }
+    for fixture, chosen in choices.items():
+        if fixture in metafunc.fixturenames:
+            params = [
+                pytest.param(each, id=each.name, marks=[pytest.mark.gpu] if each.on_gpu else [])
+                for each in chosen
+            ]
+            metafunc.parametrize(fixture, params, indirect=True)
+
+
+@cache
+def _card():
+    from te_rtc.runtime import devices
+
+    return devices.get(0).gpu if devices.count() else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _card() is None:
+        pytest.skip("no NVIDIA GPU")
+
+
+def _use(backend):
+    if backend.library != "emulator":
+        pytest.importorskip(backend.library, reason=f"{backend.library} is not installed")
+    if backend.on_gpu:
+        if reason := backend.missing():
+            pytest.skip(reason)
+        if backend.capability > _card().capability:
+            pytest.skip(f"the GPU is older than capability {backend.capability}")
+    with backend.activate():
+        yield backend
+
+
+@pytest.fixture
+def backend(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def kernel_backend(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def gpu_backend(request):
+    yield from _use(request.param)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    if reasons:
+        terminalreporter.section(f"{len(skipped)} skipped")
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:6}  {reason}")
