@@ -1,0 +1,1 @@
+"""Development scripts. A package, so that they share modules and tests can import them."""

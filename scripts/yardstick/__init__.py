@@ -1,0 +1,1 @@
+"""What te_rtc is measured against: Transformer Engine, torch.compile and Liger."""
