@@ -39,7 +39,7 @@ class Steps:
     failed: set[str]
     recorded: set[str]
     # Called after an exception. If it raises too, the process is spoilt and makes way for another.
-    probe: Callable[[], object] = lambda: None
+    probe: Callable[[], object] | None = None
 
     def attempt(self, name: str, step: Callable[[], T], seconds: int = 60) -> T | None:
         """What `step` returns, or None if it fails or has failed before."""
@@ -53,7 +53,8 @@ class Steps:
             traceback.print_exc(limit=-4)
             self.failed.add(name)
             self.pipe.send(Failure(name, f"{type(error).__name__}: {error}".splitlines()[0][:200]))
-            self.probe()
+            if self.probe:
+                self.probe()
             return None
         finally:
             signal.alarm(0)
