@@ -36,7 +36,7 @@ class Fp8Array:
         """Shares the memory of an FP8 array on a GPU, ready for CuPy's current stream."""
         from te_rtc.interop.foreign import adopt
 
-        adopted = adopt("array", array)
+        adopted = array if isinstance(array, Fp8Array) else adopt("array", array)
         dtypes.as_dtype(adopted.dtype, "the dtype of array", DTYPES)
         if not isinstance(adopted, Fp8Array):
             raise ValueError("array is in host memory; move it to a GPU, or use it as it is")
