@@ -168,7 +168,7 @@ def failures_say_what_was_found():
     from nvmath.bindings import cublasLt as api
 
     with (
-        mock.patch.object(api, "get_version", lambda: 111103),
+        mock.patch.object(api, "get_version", return_value=111103),
         pytest.raises(SetupError, match=r"found cuBLASLt 11.11.3 \(.*libcublasLt.*install"),
     ):
         cublaslt.bind(FP8_STEP, 0, SLOTS)

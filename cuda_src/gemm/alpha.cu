@@ -1,0 +1,21 @@
+// Writes cuBLASLt's alpha and beta for FP8 operands that were widened without their scales.
+#include "common/ptx.cuh"
+
+namespace te {
+
+struct AlphaArgs {
+  const float* a_scale;  // null stands for 1
+  const float* b_scale;
+  float* alpha;
+  float* beta;
+};
+
+// For one thread.
+template <class Cfg>
+__global__ void write_alpha(const AlphaArgs args) {
+  ptx::await_prior_grid();
+  *args.alpha = (args.a_scale ? *args.a_scale : 1.0f) * (args.b_scale ? *args.b_scale : 1.0f);
+  *args.beta = 0.0f;
+}
+
+}  // namespace te
