@@ -1,0 +1,84 @@
+"""Compiles the emulator's library and each kernel with g++, once for each content."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from te_rtc.core.gpu import Feature
+from te_rtc.runtime.compiler import SOURCE_ROOT
+from tests.emulator import KernelError
+
+HOST = Path(__file__).parent / "host"
+CACHE = Path(__file__).parents[2] / ".pytest_cache" / "emulator"
+
+_COMPILER = os.environ.get("CXX", "g++")
+_COMMON = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions"]
+_COMMON += ["-shared", "-fPIC", "-pipe", f"-I{HOST}", f"-I{SOURCE_ROOT}", "-xc++", "-"]
+# A fortified longjmp refuses to change stacks.
+_LIBRARY = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition"]
+_KERNEL = ["-O1", "-g1", "-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique"]
+_KERNEL += ["-fsanitize=alignment,bounds-strict,shift-exponent", "-fno-math-errno"]
+
+
+def _digest(*folders):
+    files = sorted(file for folder in folders for file in folder.rglob("*.*"))
+    version = subprocess.check_output([_COMPILER, "--version"])
+    return hashlib.sha256(b"\0".join([version, *(f.read_bytes() for f in files)])).hexdigest()
+
+
+@cache
+def _sources_digest():
+    return _digest(HOST, SOURCE_ROOT)
+
+
+def _compile(unit, flags, included):
+    """The path of the shared object. `included` stands for the files that `unit` includes."""
+    key = hashlib.sha256(repr((unit, _COMMON, flags, included)).encode()).hexdigest()
+    target = CACHE / f"{key[:32]}.so"
+    if not target.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            built = Path(folder) / target.name
+            command = [_COMPILER, *_COMMON, *flags, "-o", built]
+            done = subprocess.run(command, input=unit, text=True, capture_output=True)
+            if done.returncode:
+                raise KernelError(f"{_COMPILER} could not compile\n{unit}\n{done.stderr[:8000]}")
+            built.replace(target)  # atomic, so processes may race
+    return target
+
+
+@cache
+def library():
+    """The scheduler and the twins, with their symbols visible to the kernels."""
+    lines = [f"#define TE_HAS_{feature.name} 1" for feature in Feature]
+    lines += [f'#include "{file.name}"' for file in sorted(HOST.glob("*.cpp"))]
+    included = _digest(HOST), (SOURCE_ROOT / "common/types.cuh").read_text()
+    # <cmath> goes first, because the prelude's macros take some of its names.
+    unit = "\n".join(["#include <cmath>", '#include "prelude.h"', *lines])
+    return ctypes.CDLL(_compile(unit, _LIBRARY, included), ctypes.RTLD_GLOBAL)
+
+
+def load_kernel(kernel, gpu):
+    """A library with the kernel's `entry` and `args_bytes`."""
+    unit = f'#include "prelude.h"\n{kernel.translation_unit(gpu)}EMULATOR_EXPORT({kernel.instance})'
+    return _load(unit, SOURCE_ROOT / kernel.source)
+
+
+@cache
+def _load(unit, source):
+    library()
+    return ctypes.CDLL(_compile(unit, _KERNEL, (_sources_digest(), source.read_text())))
+
+
+def source_lines(kernel_library, offsets):
+    """The files and lines of some code, innermost first."""
+    command = ["addr2line", "--inlines", "--basenames", "-e", kernel_library._name]
+    done = subprocess.run(
+        command, input="\n".join(map(hex, offsets)), text=True, capture_output=True
+    )
+    lines = [line.partition(" ")[0] for line in done.stdout.splitlines()]
+    return [line for line in lines if ".cu" in line]

@@ -1,0 +1,163 @@
+// Two small kernels that are right, but for the one fault that their configuration names.
+#include "common/ptx.cuh"
+
+namespace te {
+
+enum class Fault {
+  kNone,
+  kReadPastEnd,
+  kReadBeforeStart,
+  kReadSlack,
+  kWritePastEnd,
+  kWriteSlack,
+  kWriteInput,
+  kNullPointer,
+  kMisalignedLoad,
+  kMisalignedStore,
+  kLocalOverrun,
+  kWideShift,
+  kDivideByZero,
+  kSharedOverrun,
+  kSharedSlack,
+  kMaxOfPoison,
+  kUnwrittenOutput,
+  kUnwrittenScratch,
+  kNoBarrier,
+  kEarlyExit,
+  kPartialWarp,
+  kEndlessLoop,
+  kBlockRace,
+  kDirtyTally,
+  kNoAwait,
+  kLateAwait,
+  // Of tma_increment.
+  kNoInitBarrier,
+  kNoInitFence,
+  kNoWait,
+  kStaleParity,
+  kTooManyBytes,
+  kTooFewBytes,
+  kMisalignedBox,
+  kMisalignedColumn,
+  kBoxOverrun,
+  kNoStoreFence,
+  kNoStoreBarrier,
+  kNoCommit,
+  kEarlyReuse,
+  kUnreadStore,
+  kUnlandedLoad,
+};
+
+constexpr int kThreads = 64;
+using Floats = Pack<float, 4>;
+
+struct ReverseArgs {
+  float* x;        // [blocks * kThreads * 4 + 1]
+  float* y;        // the same, with each block's vectors in reverse order
+  float* maxima;   // [blocks, 2]: each warp's largest first element
+  float* scratch;  // [1], cleared by the plan
+  u64* tally;
+  int zero;
+};
+
+template <class Cfg>
+__global__ void reverse(const __grid_constant__ ReverseArgs args) {
+  using enum Fault;
+  constexpr Fault fault = Cfg::kFault;
+  const int thread = threadIdx.x, at = (blockIdx.x * kThreads + thread) * 4;
+  const int last = gridDim.x * kThreads * 4;
+  Floats* staged = static_cast<Floats*>(ptx::shared_memory());
+  float* spare = reinterpret_cast<float*>(staged + kThreads);  // [1]
+
+  if (fault != kNoAwait && fault != kLateAwait) ptx::await_prior_grid();
+  if (fault == kNoAwait) return;
+  const Floats mine = Floats::load(args.x + at + (fault == kMisalignedLoad));
+  if (fault == kLateAwait) ptx::await_prior_grid();
+
+  staged[thread + (fault == kSharedOverrun ? 16 : 0)] = mine;
+  if (fault == kSharedSlack) spare[1] = 1;
+  if (fault == kEarlyExit && thread >= 48) return;
+  if (fault != kNoBarrier) ptx::sync_block();
+  staged[kThreads - 1 - thread].store(args.y + at + 2 * (fault == kMisalignedStore));
+
+  float first = bit_cast<float>(mine.word[fault == kLocalOverrun ? 4 + args.zero : 0]);
+  if (fault == kMaxOfPoison) first = fmaxf(first, *spare);
+  if (fault == kPartialWarp && thread == 5) return;
+  const u32 max = ptx::warp_max(bit_cast<u32>(first));
+  if (thread % kWarpSize == 0) args.maxima[at / 4 / kWarpSize] = bit_cast<float>(max);
+
+  if (thread != 0) return;
+  if (fault == kBlockRace) args.maxima[0] = blockIdx.x;
+  if (ptx::atomic_add(args.tally, 1) + 1 < gridDim.x) return;
+  if (fault != kDirtyTally) *args.tally = 0;
+
+  const int from = fault == kReadPastEnd       ? last + 4
+                   : fault == kReadSlack       ? last + 1
+                   : fault == kReadBeforeStart ? -1
+                                               : last;
+  const float tail = args.x[from] + *args.scratch;
+  if (fault != kUnwrittenOutput) args.y[last] = tail;
+  if (fault == kWritePastEnd) args.y[last + 4] = tail;
+  if (fault == kWriteSlack) args.y[last + 1] = tail;
+  if (fault == kWriteInput) args.x[3] = tail;
+  if (fault == kNullPointer) *reinterpret_cast<float*>(args.zero + 8ll) = tail;
+  if (fault == kWideShift) args.y[0] = max >> (32 + args.zero);
+  if (fault == kDivideByZero) args.y[0] = last / args.zero;
+  while (fault == kEndlessLoop && *static_cast<volatile u64*>(args.tally) == 0) continue;
+}
+
+#if TE_HAS_TMA
+
+struct IncrementArgs {
+  TensorMap x, y;  // boxes of one row of kThreads floats
+  int rows;
+};
+
+// y = x + 1, a row at a time through one box.
+template <class Cfg>
+__global__ void tma_increment(const __grid_constant__ IncrementArgs args) {
+  using enum Fault;
+  constexpr Fault fault = Cfg::kFault;
+  constexpr int kBytes = kThreads * sizeof(float);
+  constexpr int kExpected = fault == kTooManyBytes  ? kBytes + 16
+                            : fault == kTooFewBytes ? kBytes - 16
+                                                    : kBytes;
+  u64* barrier = static_cast<u64*>(ptx::shared_memory());
+  float* in = reinterpret_cast<float*>(barrier + (fault == kMisalignedBox ? 8 : 16));
+  float* out = in + kThreads + (fault == kBoxOverrun ? 32 : 0);
+  const bool leader = threadIdx.x == 0;
+  const auto load = [&](int row) {
+    ptx::mbarrier_arrive_expecting(barrier, kExpected);
+    ptx::tma_load(in, &args.x, row, fault == kMisalignedColumn, barrier, ptx::l2_policy<true>());
+  };
+
+  ptx::await_prior_grid();
+  if (leader) {
+    ptx::mbarrier_init(barrier, 1);
+    if (fault != kNoInitFence) ptx::fence_async_proxy();
+    load(0);
+  }
+  if (fault != kNoInitBarrier) ptx::sync_block();
+
+  for (int row = 0; row < args.rows; ++row) {
+    const bool waits = fault != kNoWait || leader;
+    while (waits && !ptx::mbarrier_try_wait(barrier, fault == kStaleParity ? 0 : row % 2)) continue;
+    const float value = in[threadIdx.x] + 1;
+    if (leader && fault != kEarlyReuse) ptx::tma_store_await_read();
+    ptx::sync_block();
+
+    if (fault != kBoxOverrun) out[threadIdx.x] = value;
+    if (fault != kNoStoreFence) ptx::fence_async_proxy();
+    if (fault != kNoStoreBarrier) ptx::sync_block();
+    if (leader) {
+      ptx::tma_store(&args.y, row, 0, out);
+      if (fault != kNoCommit) ptx::tma_store_commit();
+      if (row + 1 < args.rows || fault == kUnlandedLoad) load(row + 1);
+    }
+  }
+  if (leader && fault != kUnreadStore) ptx::tma_store_await_read();
+}
+
+#endif
+
+}  // namespace te

@@ -1,0 +1,126 @@
+"""One launch: checked as the driver would check it, then run by the emulator's library."""
+
+import ctypes
+import struct
+import threading
+from ctypes import c_char, c_int, c_int64, c_uint, c_void_p
+
+import numpy as np
+
+from te_rtc.core.gpu import Feature
+from te_rtc.runtime.arguments import TENSOR_MAP_ALIGN, lay_out
+from tests.emulator import KernelError, build
+from tests.emulator.memory import Buffer, Region, allocate, locate
+
+TIME_LIMIT = 60.0  # seconds of CPU time for one launch
+SHARED_ALIGN = 128
+
+_lock = threading.Lock()  # the library runs one launch at a time
+
+
+class _Request(ctypes.Structure):
+    """emulator::Launch of host/emulator.h."""
+
+    _fields_ = (
+        ("entry", c_void_p),
+        ("args", c_void_p),
+        ("blocks", c_int64),
+        ("threads", c_int64),
+        ("shared", c_void_p),
+        ("shared_bytes", c_int64),
+        ("global_", c_void_p),
+        ("mappings", c_int64),
+        ("order", c_int64),
+        ("poison", c_int64),
+        ("milliseconds", c_int64),
+        ("address", c_int64),
+        ("frames", c_int64 * 16),
+        ("message", c_char * 512),
+    )
+
+
+def _require(subject, rules):
+    for rule, holds in rules.items():
+        if not holds:
+            raise KernelError(f"the driver would refuse {subject}: it needs {rule}")
+
+
+def _encode(spec, address, gpu):
+    """Checks what cuTensorMapEncodeTiled does, and returns the Matrix of host/tma.cpp."""
+    size = spec.dtype.size
+    rules = {
+        "a GPU with TMA": gpu.has(Feature.TMA),
+        "a base aligned to 16 bytes": address % 16 == 0,
+        "extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in spec.shape),
+        "a pitch that is a multiple of 16 bytes": spec.pitch % 16 == 0,
+        "a pitch of at least a row and under 2^40": spec.shape[1] * size <= spec.pitch < 2**40,
+        "box extents from 1 to 256": all(1 <= extent <= 256 for extent in spec.box),
+        "box rows that are a multiple of 16 bytes": spec.box[1] * size % 16 == 0,
+    }
+    _require(spec, rules)
+    return struct.pack("7q", address, *spec.shape, spec.pitch, *spec.box, size)
+
+
+def _pack(args, memory, gpu):
+    layout = lay_out(args)
+    for offset, pointer in layout.pointers:
+        struct.pack_into("q", layout.image, offset, memory.address(pointer))
+    for offset, spec in layout.tensor_maps:
+        encoded = _encode(spec, memory.address(spec.base), gpu)
+        layout.image[offset : offset + len(encoded)] = encoded
+    image = allocate(len(layout.image), np.uint8, TENSOR_MAP_ALIGN)
+    image[:] = layout.image
+    return image
+
+
+def run_launch(launch, gpu, memory, trial):
+    args = _pack(launch.args, memory, gpu)
+    rules = {
+        f"1 to 2^31 - 1 blocks, not {launch.blocks}": 1 <= launch.blocks < 2**31,
+        f"1 to 1024 threads, not {launch.threads}": 1 <= launch.threads <= 1024,
+        f"at most {gpu.shared_bytes} bytes of shared memory, not {launch.shared_bytes}": (
+            0 <= launch.shared_bytes <= gpu.shared_bytes
+        ),
+        f"at most 4096 bytes of arguments, not {args.size}": args.size <= 4096,
+    }
+    _require(launch.kernel.name, rules)
+    kernel = build.load_kernel(launch.kernel, gpu)
+    if (size := c_int.in_dll(kernel, "args_bytes").value) != args.size:
+        raise KernelError(f"{launch.kernel.name} takes {size} bytes of arguments, not {args.size}")
+
+    layout = allocate(launch.shared_bytes, np.uint8, SHARED_ALIGN)
+    shared = Buffer("shared memory", layout, writable=True, poisoned=True)
+    region = Region([shared], trial.poison, trial.at_end, SHARED_ALIGN)
+    mappings = np.array([(r.start, r.nbytes, r.protection) for r in memory.regions], np.int64)
+    request = _Request(
+        ctypes.cast(kernel.entry, c_void_p),
+        args.ctypes.data,
+        launch.blocks,
+        launch.threads,
+        region.address(shared),
+        launch.shared_bytes,
+        mappings.ctypes.data,
+        len(mappings),
+        trial.order,
+        trial.poison,
+        round(TIME_LIMIT * 1000),
+    )
+    with _lock:
+        build.library().emulator_run(ctypes.byref(request))
+        if request.message:
+            raise KernelError(_explain(request, launch, kernel, [region, *memory.regions], trial))
+    region.check()
+
+
+def _explain(request, launch, kernel, regions, trial):
+    block, thread = (c_uint.in_dll(build.library(), x).value for x in ("blockIdx", "threadIdx"))
+    place = f" {locate(regions, request.address)}" if request.address else ""
+    lines = build.source_lines(kernel, filter(None, request.frames))
+    return "\n  ".join(
+        [
+            request.message.decode() + place,
+            f"in block {block} of {launch.blocks}, thread {thread} of {launch.threads}, {trial}",
+            f"at {' < '.join(lines) or 'the end of the block'}",
+            f"of {launch.kernel.name} with {launch.kernel.config}",
+        ]
+    )

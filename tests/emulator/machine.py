@@ -1,0 +1,95 @@
+"""Runs a plan several times, varying all that its results must not depend on."""
+
+import ctypes
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from te_rtc.core.plan import TALLY, Launch, Zero
+from tests.emulator import KernelError
+from tests.emulator.launch import run_launch
+from tests.emulator.memory import Buffer, Memory, allocate
+
+
+class Order(IntEnum):
+    """Of blocks, and of the threads in each."""
+
+    FORWARD = 0
+    REVERSE = 1
+    SHUFFLED = 2
+
+
+@dataclass(frozen=True)
+class Trial:
+    order: Order
+    poison: int  # the byte in all memory that has not been written
+    at_end: bool  # which of its two guards each buffer lies against
+
+    def __str__(self):
+        return f"{self.order.name.lower()} order, poison {self.poison:#04x}"
+
+
+TRIALS = (
+    Trial(Order.FORWARD, 0xFF, at_end=True),  # NaN in every format
+    Trial(Order.REVERSE, 0x7B, at_end=False),  # large but finite, for a maximum that skips NaN
+    Trial(Order.SHUFFLED, 0x00, at_end=True),
+)
+
+
+def run_plan(plan, gpu, arrays, outputs):
+    """Runs `plan` on NumPy arrays, and returns the results that `outputs` specifies.
+
+    A result that is among `arrays` is written in place. Nothing is written if anything fails.
+    """
+    fresh = {name: spec for name, spec in outputs.items() if name not in arrays}
+    buffers = [Buffer(name, array, writable=name in outputs) for name, array in arrays.items()]
+    for name, spec in {**fresh, **plan.scratch}.items():
+        buffers.append(Buffer(name, allocate(spec.shape, spec.dtype.numpy), True, poisoned=True))
+    results = {buffer.name: buffer.array for buffer in buffers if buffer.name in outputs}
+    buffers.append(Buffer(TALLY.buffer, np.zeros(1, np.uint64), writable=True))
+
+    names = [name for name, array in results.items() if array.size]
+    runs = [_run(plan, gpu, buffers, names, trial) for trial in TRIALS]
+    for name in names:
+        _require_agreement(name, results[name].dtype, [run[name] for run in runs])
+    for name in names:
+        results[name][...] = runs[0][name].view(results[name].dtype)
+    return results
+
+
+def _run(plan, gpu, buffers, names, trial):
+    memory = Memory(buffers, trial.poison, trial.at_end)
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            run_launch(step, gpu, memory, trial)
+            if tally := memory.read(TALLY.buffer).item():
+                raise KernelError(f"{step.kernel.name} left the tally at {tally:#x}, in {trial}")
+        elif isinstance(step, Zero):
+            room = {b.name: b.array.nbytes for b in buffers if b.writable}.get(step.target.buffer)
+            if room is None or not 0 <= step.target.offset <= room - step.nbytes <= room:
+                raise KernelError(f"{step} is not within an output or scratch")
+            ctypes.memset(memory.address(step.target), 0, step.nbytes)
+        else:
+            from tests.emulator.matmul import run_matmul
+
+            run_matmul(step, memory.addresses)
+    for region in memory.regions:
+        region.check()
+    return {name: memory.read(name) for name in names}
+
+
+def _require_agreement(name, dtype, runs):
+    differs = np.any([run != runs[0] for run in runs], axis=0)
+    if not differs.any():
+        return
+    index = tuple(np.argwhere(differs)[0].tolist())
+    values = [np.array(run[index]) for run in runs]
+    seen = list(zip(values, TRIALS, strict=True))
+    if all(set(value.tobytes()) == {trial.poison} for value, trial in seen):
+        cause = "was never written, or is a copy of memory that was not"
+    else:
+        cause = "depends on the order of threads or on unwritten memory"
+    lines = [f"{value.view(dtype)} ({value:#x}) in {trial}" for value, trial in seen]
+    heading = f"{name}{list(index)} {cause} ({differs.sum()} of {differs.size} elements differ)"
+    raise KernelError("\n  ".join([heading, *lines]))

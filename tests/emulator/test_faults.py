@@ -1,0 +1,179 @@
+"""The emulator passes two right kernels, and names each fault that is planted in them."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from te_rtc.core.dtypes import float32
+from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.plan import TALLY, Launch, Plan, TensorMap, Zero, i32
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Spec
+from tests.emulator import KernelError, launch
+from tests.emulator.machine import run_plan
+
+SOURCE = str(Path(__file__).parent / "kernels/faults.cu")
+HOPPER = ARCHITECTURES[90]
+BLOCKS, THREADS = 3, 64
+
+REVERSE_FAULTS = {
+    "read_past_end": r"out of bounds at byte 3088 of x, which spans \[0, 3076\)",
+    "read_before_start": "out of bounds at byte -4 of x",
+    "read_slack": r"y\[768\] (depends on|was never)",
+    "write_past_end": "out of bounds at byte 3088 of y",
+    "write_slack": "write out of bounds at byte 3076 of y",
+    "write_input": "write to an input at byte 12 of x",
+    "null_pointer": "out of bounds at 0x8, far from every buffer",
+    "misaligned_load": "misaligned access: it needs 16 bytes of alignment at byte 4 of x",
+    "misaligned_store": "misaligned access: it needs 16 bytes of alignment at byte 8 of y",
+    "local_overrun": "index 4 is outside its array",
+    "wide_shift": "shift by 32 bits",
+    "divide_by_zero": "division by zero",
+    "shared_overrun": "out of bounds at byte 1152 of shared memory",
+    "shared_slack": "write out of bounds at byte 1028 of shared memory",
+    "max_of_poison": r"maxima\[0, 0\] depends on",
+    "unwritten_output": r"y\[768\] was never written",
+    "unwritten_scratch": r"y\[768\] depends on",
+    "no_barrier": r"y\[0\] depends on",
+    "early_exit": "deadlock: 48 at sync_block, 16 exited",
+    "partial_warp": "deadlock: 31 at warp_max, 33 exited",
+    "block_race": r"maxima\[0, 0\] depends on",
+    "dirty_tally": "left the tally at 0x3",
+    "no_await": "never called await_prior_grid",
+    "late_await": "access before await_prior_grid at byte 0 of x",
+}
+TMA_FAULTS = {
+    "no_init_barrier": "mbarrier has not been initialized",
+    "no_init_fence": "mbarrier was written after the last fence_async_proxy",
+    "no_wait": r"y\[0, 1\] depends on",
+    "stale_parity": "more arrivals than",
+    "too_many_bytes": "deadlock: 64 at an mbarrier whose bytes do not add up",
+    "too_few_bytes": "deadlock: 64 at an mbarrier whose bytes do not add up",
+    "misaligned_box": "not aligned to 128 bytes",
+    "misaligned_column": "column 1 is not aligned to 16 bytes",
+    "box_overrun": "outside the 640 bytes of shared memory",
+    "no_store_fence": "box was written after the last fence_async_proxy",
+    "no_store_barrier": r"y\[0, 1\] depends on",
+    "no_commit": "ended before a TMA store had read its box",
+    "early_reuse": "box changed before its TMA store had read it",
+    "unread_store": "ended before a TMA store had read its box",
+    "unlanded_load": "ended with a TMA load in flight",
+}
+Fault = Enum("Fault", ["none", "endless_loop", *REVERSE_FAULTS, *TMA_FAULTS])
+
+
+@dataclass(frozen=True)
+class Config:
+    fault: Fault
+
+
+X = np.arange(1, BLOCKS * THREADS * 4 + 2, dtype=np.float32)
+MATRIX = X[:240].reshape(4, 60)
+
+
+def reverse(fault="none", gpu=HOPPER, clear=None, arrays=None, **changes):
+    pointers = map(Pointer, ("x", "y", "maxima", "scratch"))
+    kernel = Kernel(SOURCE, "reverse", Config(Fault[fault]))
+    step = Launch(kernel, BLOCKS, THREADS, (*pointers, TALLY, i32(0)), THREADS * 16 + 4)
+    clear = clear or Zero(Pointer("scratch"), 0 if fault == "unwritten_scratch" else 4)
+    plan = Plan((clear, replace(step, **changes)), {"scratch": Spec((1,), float32)})
+    outputs = {"y": Spec(X.shape, float32), "maxima": Spec((BLOCKS, 2), float32)}
+    return run_plan(plan, gpu, arrays or {"x": X}, outputs)
+
+
+def increment(fault="none", gpu=HOPPER, **changes):
+    x, y = (TensorMap(Pointer(name), float32, MATRIX.shape, 240, (1, THREADS)) for name in "xy")
+    kernel = Kernel(SOURCE, "tma_increment", Config(Fault[fault]))
+    step = Launch(kernel, 1, THREADS, (replace(x, **changes), y, i32(len(MATRIX))), 640)
+    return run_plan(Plan((step,)), gpu, {"x": MATRIX}, {"y": Spec(MATRIX.shape, float32)})
+
+
+REVERSED = np.append(X[:-1].reshape(BLOCKS, THREADS, 4)[:, ::-1], X[-1])
+
+
+def test_right_kernels_pass():
+    results = reverse()
+    np.testing.assert_array_equal(results["y"], REVERSED)
+    np.testing.assert_array_equal(results["maxima"], X[:-1:4].reshape(BLOCKS, 2, 32).max(axis=-1))
+    np.testing.assert_array_equal(increment()["y"], MATRIX + 1)
+
+
+def test_an_output_may_be_an_input():
+    x = X.copy()
+    reverse(arrays={"x": x, "y": x})
+    np.testing.assert_array_equal(x, REVERSED)
+
+
+@pytest.mark.parametrize("fault", REVERSE_FAULTS)
+def test_fault_is_caught(fault):
+    with pytest.raises(KernelError, match=REVERSE_FAULTS[fault]):
+        reverse(fault)
+    np.testing.assert_array_equal(reverse()["y"], REVERSED)
+
+
+@pytest.mark.parametrize("fault", TMA_FAULTS)
+def test_tma_fault_is_caught(fault):
+    with pytest.raises(KernelError, match=TMA_FAULTS[fault]):
+        increment(fault)
+    np.testing.assert_array_equal(increment()["y"], MATRIX + 1)
+
+
+def test_endless_loop_is_stopped(monkeypatch):
+    monkeypatch.setattr(launch, "TIME_LIMIT", 0.1)
+    with pytest.raises(KernelError, match="still running after 100 ms"):
+        reverse("endless_loop")
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [
+        ("write_input", "args.x[3] ="),
+        ("early_exit", "!= kNoBarrier"),
+        ("misaligned_load", "::load("),
+    ],
+)
+def test_report_names_the_source_line(fault, text):
+    lines = Path(SOURCE).read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if text in line)
+    with pytest.raises(KernelError, match=rf"faults.cu:{number}\b"):
+        reverse(fault)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"blocks": 0}, "blocks, not 0"),
+        ({"threads": 1056}, "threads, not 1056"),
+        ({"gpu": ARCHITECTURES[89], "shared_bytes": 100 << 10}, "shared memory, not 102400"),
+        ({"args": (Pointer("x"),)}, "takes 48 bytes of arguments, not 8"),
+        ({"args": (Pointer("z"),)}, "names z, which the call does not have"),
+        ({"clear": Zero(Pointer("scratch", 1), 4)}, "not within an output or scratch"),
+        ({"clear": Zero(Pointer("x"), 4)}, "not within an output or scratch"),
+    ],
+)
+def test_bad_step_is_refused(changes, message):
+    with pytest.raises(KernelError, match=message):
+        reverse(**changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gpu": ARCHITECTURES[80]}, "a GPU with TMA"),
+        ({"base": Pointer("x", 4)}, "a base aligned"),
+        ({"shape": (2**32 + 1, 60)}, "extents from 1 to 2"),
+        ({"pitch": 248}, "a pitch that is a multiple"),
+        ({"pitch": 0}, "a pitch of at least a row"),
+        ({"box": (1, 260)}, "box extents"),
+        ({"box": (1, 62)}, "box rows"),
+        ({"shape": (0, 60)}, "tensor map is blank"),
+        ({"pitch": 256}, "out of bounds at byte 1007 of x"),
+    ],
+)
+def test_bad_tensor_map_is_refused(changes, message):
+    with pytest.raises(KernelError, match=message):
+        increment(**changes)
