@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -41,7 +41,7 @@ class Steps:
     # Called after an exception. If it raises too, the process is spoilt and makes way for another.
     probe: Callable[[], object] | None = None
 
-    def attempt(self, name: str, step: Callable[[], T], seconds: int = 60) -> T | None:
+    def attempt(self, name: str, step: Callable[[], T], seconds: int = 30) -> T | None:
         """What `step` returns, or None if it fails or has failed before."""
         if name in self.failed:
             return None
@@ -99,7 +99,7 @@ class _Worker:
 
 
 def isolated(
-    workers: dict[str, Callable[[Steps], None]], seconds: float
+    workers: Mapping[str, Callable[[Steps], None]], seconds: float
 ) -> Iterator[Result | Failure]:
     """Run picklable `workers` side by side for at most `seconds`; yield what comes, as it comes."""
     deadline = time.monotonic() + seconds

@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -104,7 +105,8 @@ class Vector:
 def config(*, power_of_two: bool = False, epsilon: float = 0.0) -> ctypes.c_void_p:
     """An NVTEQuantizationConfig."""
     handle = ctypes.c_void_p(library().nvte_create_quantization_config())
-    for attribute, value in enumerate((ctypes.c_bool(power_of_two), ctypes.c_float(epsilon))):
+    values: list[Any] = [ctypes.c_bool(power_of_two), ctypes.c_float(epsilon)]
+    for attribute, value in enumerate(values):
         size = ctypes.c_size_t(ctypes.sizeof(value))
         library().nvte_set_quantization_config_attribute(
             handle, attribute, ctypes.byref(value), size

@@ -1,0 +1,118 @@
+#!/usr/bin/env python3
+"""Time te_rtc and its peers in one run, and update the benchmark record.
+
+Needs PyTorch with CUDA. Lists are separated by commas. The exit status is 1 if a step failed;
+a missed target is only reported.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from scripts.benchmarks import record, report
+from scripts.benchmarks.cases import FAMILIES, IMPLEMENTED, PEER_TITLES, Task, select
+from scripts.marked import DOCS
+from scripts.yardstick.isolation import Failure, Steps, isolated
+
+MAX_WORKERS = 8
+
+
+def list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := [word for word in text.split(",") if word not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(choices)}")
+        return text.split(",")
+
+    return parse
+
+
+def shapes(text: str) -> list[str]:
+    if not all(re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", shape) for shape in text.split(",")):
+        raise argparse.ArgumentTypeError(f"got {text!r}; use MxN, or MxNxK for gemm")
+    return text.split(",")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--family", type=list_of(FAMILIES), default=IMPLEMENTED, help=", ".join(FAMILIES))
+    add("--cases", type=lambda text: text.split(","), help="default: all")
+    add("--shapes", type=shapes, help="default: each family's standard ones")
+    peers = [*PEER_TITLES, "none"]
+    add("--peers", type=list_of(peers), default=list(PEER_TITLES), help=", ".join(peers))
+    add("--output", type=Path, default=DOCS / "benchmarks.json", help="the record to update")
+    add("--timeout", type=float, default=240, help="seconds for the whole run (default: 240)")
+    add("--docs", action="store_true", help="only regenerate docs/performance.md; needs no GPU")
+    return parser
+
+
+def work(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: Steps) -> None:
+    from scripts.benchmarks import worker  # imports torch, which the parent can do without
+
+    worker.run(tasks, peers, folder, until, steps)
+
+
+def measure(tasks: list[Task], peers: list[str], output: Path, seconds: float) -> int:
+    start, old = time.time(), record.read(output)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    rows: list[record.Row] = []
+    failures: list[Failure] = []
+    missing: list[str] = []
+    with tempfile.TemporaryDirectory() as folder:
+        shared = peers, Path(folder), start + 0.6 * seconds
+        count = min(MAX_WORKERS, len(tasks))
+        workers = {f"worker {i}": partial(work, tasks[i::count], *shared) for i in range(count)}
+        for event in isolated(workers, seconds):
+            if isinstance(event, Failure):
+                failures.append(event)
+            elif event.name == "missing":
+                missing = event.value
+            else:
+                if not rows:
+                    print(f"Measuring, after {time.time() - start:.0f} s of compiling", flush=True)
+                rows.append(event.value)
+                record.write(output, record.merged(old, rows)[0])
+
+    rows = record.ordered(rows)
+    for family in dict.fromkeys(row["family"] for row in rows):
+        print(f"\n{family}: {report.family_table(rows, family)}")
+    print(f"\n{report.targets_table(rows)}\n")
+    for row in record.merged(old, rows)[1]:
+        print(f"Removed, as its family is now from another card: {row}")
+    for failure in failures:
+        print(f"FAILED {failure.name}: {failure.reason}")
+    if missing:
+        print(f"Peers that are not installed: {', '.join(missing)}")
+    print(f"{len(rows)} of {len(tasks)} rows in {time.time() - start:.0f} s, kept in {output}")
+    return int(bool(failures) or len(rows) < len(tasks))
+
+
+def main() -> int:
+    parser = make_parser()
+    args = parser.parse_args()
+    if args.docs:
+        for path, text in report.generated().items():
+            path.write_text(text, "utf-8")
+        return 0
+    try:
+        tasks = select(args.family, args.cases, args.shapes)
+    except ValueError as error:
+        parser.error(str(error))
+
+    from te_rtc.runtime import devices
+
+    if not devices.count():
+        sys.exit("The benchmarks need an NVIDIA GPU, and there is none.")
+    wanted = {peer for task in tasks for peer in FAMILIES[task.family].peers}
+    return measure(tasks, [p for p in args.peers if p in wanted], args.output, args.timeout)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

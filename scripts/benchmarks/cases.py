@@ -1,0 +1,122 @@
+"""What is measured: families of cases, their shapes and their peers. BF16 in, E4M3 out."""
+
+from dataclasses import dataclass
+from math import prod
+
+SHAPES = LARGEST, MIDDLE, _ = "16384x16384", "16384x4096", "4096x1024"
+PEER_TITLES = {
+    "te": "Transformer Engine",
+    "cudnn": "TE with cuDNN",
+    "compile": "torch.compile",
+    "liger": "Liger",
+    "torch": "PyTorch",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    # Each case, with the least bytes that it must move for an element of the input.
+    # 0 where memory is not the limit.
+    cases: dict[str, float]
+    peers: tuple[str, ...] = ("te", "compile")
+    shapes: tuple[str, ...] = SHAPES
+    ragged: bool = False  # whether the rows at MIDDLE also time a shape that nothing divides
+
+
+FAMILIES = {
+    "cast": Family(
+        {
+            "quantize": 3,
+            "cast_transpose": 4,
+            "cast_transpose_dbias": 4,
+            "current_scaling": 5,
+            "dequantize": 3,
+            "transpose_fp8": 2,
+        },
+        ragged=True,
+    ),
+    "activation": Family(
+        {
+            "mxfp8_row": 3 + 1 / 32,
+            "mxfp8_both": 4 + 2 / 32,
+            "block_1x128": 3 + 4 / 128,
+            "block_128x128": 3 + 4 / 128**2,
+            "gelu_fp8": 3,
+            "swiglu_fp8": 2.5,
+            "dgelu_dbias_ct": 6,
+            "dswiglu_ct": 5,
+        },
+        ragged=True,
+    ),
+    "gemm": Family(
+        {"fp8_fast": 0, "fp8_split": 0},
+        ("torch",),
+        ("8192x8192x8192", "16384x4096x4096", "128x14336x4096"),
+    ),
+    "host": Family({"quantize": 0}, ("torch",), ("128x128",)),
+    "norm": Family(
+        {
+            "layernorm": 4,
+            "layernorm_fp8": 3,
+            "layernorm_bwd": 6,
+            "rmsnorm": 4,
+            "rmsnorm_fp8": 3,
+            "rmsnorm_bwd": 6,
+        },
+        ("te", "cudnn", "compile", "liger"),
+    ),
+    "softmax": Family({"softmax": 4, "softmax_masked": 4, "softmax_causal": 3, "softmax_bwd": 6}),
+}
+IMPLEMENTED = ("cast", "activation", "gemm", "host")  # those with a side in ours.py
+
+
+def extents(shape: str) -> list[int]:
+    return [int(extent) for extent in shape.split("x")]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of the record."""
+
+    family: str
+    case: str
+    shape: str
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.case} {self.shape}"
+
+    @property
+    def bytes_moved(self) -> float:
+        sizes = extents(self.shape)
+        mask = sizes[1] ** 2 if self.case == "softmax_masked" else 0  # the heads share it
+        return FAMILIES[self.family].cases[self.case] * prod(sizes) + mask
+
+    @property
+    def ragged_shape(self) -> str | None:
+        if not FAMILIES[self.family].ragged or self.shape != MIDDLE:
+            return None
+        return "16383x4098" if "glu" in self.case else "16383x4099"
+
+
+def select(
+    families: list[str], cases: list[str] | None = None, shapes: list[str] | None = None
+) -> list[Task]:
+    """A family takes those of `shapes` that have its number of extents."""
+    tasks = [
+        Task(name, case, shape)
+        for name, family in FAMILIES.items()
+        if name in families
+        for case in family.cases
+        if cases is None or case in cases
+        for shape in dict.fromkeys(shapes or family.shapes)
+        if shape.count("x") == family.shapes[0].count("x")
+        if name != "host" or shape in family.shapes  # at a large shape it would time the GPU
+    ]
+    used = {task.case for task in tasks} | {task.shape for task in tasks}
+    if unused := [word for word in (cases or []) + (shapes or []) if word not in used]:
+        known = dict.fromkeys(case for name in families for case in FAMILIES[name].cases)
+        raise ValueError(
+            f"no row has {', '.join(unused)}; the cases are {', '.join(known)}, and a shape is "
+            "MxN, or MxNxK for gemm"
+        )
+    return tasks

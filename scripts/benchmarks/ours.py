@@ -1,0 +1,59 @@
+"""The benchmark cases in te_rtc: plain public calls on torch tensors, with fresh outputs.
+
+To tune a kernel, in a process of your own:
+
+    from scripts.benchmarks.ours import microseconds
+    microseconds("cast_transpose", "16384x4096")
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import te_rtc as te
+from scripts.yardstick import timing
+from scripts.yardstick.inputs import Call, Inputs, rotation
+
+
+def te_rtc_case(case: str, data: Inputs) -> Call | None:
+    rowwise, both = te.Delayed(data.scale), te.Delayed(data.scale, layout="both")
+
+    def gemm(*, split: bool) -> Call:
+        a, b = te.Quantized(data.a, data.scale), te.Quantized(data.b, data.scale)
+        return partial(te.gemm, a, b, trans_b=True, dtype="bfloat16", split_accumulator=split)
+
+    cases: dict[str, Callable[[], Call]] = {
+        "quantize": lambda: partial(te.quantize, data.x, rowwise),
+        "cast_transpose": lambda: partial(te.quantize, data.x, both),
+        "cast_transpose_dbias": lambda: partial(te.quantize_dbias, data.x, both),
+        "current_scaling": lambda: partial(te.quantize, data.x, te.Current()),
+        "dequantize": lambda: partial(
+            te.dequantize, te.Quantized(data.x_fp8, data.scale), dtype="bfloat16"
+        ),
+        "transpose_fp8": lambda: partial(te.transpose, data.x_fp8),
+        "mxfp8_row": lambda: partial(te.quantize, data.x, te.MXFP8()),
+        "mxfp8_both": lambda: partial(te.quantize, data.x, te.MXFP8(layout="both")),
+        "block_1x128": lambda: partial(te.quantize, data.x, te.Block((1, 128))),
+        "block_128x128": lambda: partial(te.quantize, data.x, te.Block((128, 128))),
+        "gelu_fp8": lambda: partial(te.activation, data.x, "gelu", quantize=rowwise),
+        "swiglu_fp8": lambda: partial(te.activation, data.x, "swiglu", quantize=rowwise),
+        "dgelu_dbias_ct": lambda: partial(
+            te.activation_bwd, data.dy, data.x, "gelu", quantize=both, dbias=True
+        ),
+        "dswiglu_ct": lambda: partial(
+            te.activation_bwd, data.dy_gated, data.x, "swiglu", quantize=both
+        ),
+        "fp8_fast": lambda: gemm(split=False),
+        "fp8_split": lambda: gemm(split=True),
+    }
+    return cases[case]() if case in cases else None
+
+
+_rotation = lru_cache(maxsize=4)(rotation)
+
+
+def microseconds(case: str, shape: str, rounds: int = 5) -> float:
+    """GPU time of one call, measured as for the record."""
+    recording = timing.record(te_rtc_case, case, _rotation(shape))
+    if recording is None:
+        raise ValueError(f"te_rtc has no case {case!r}; see scripts/benchmarks/cases.py")
+    return timing.gpu_microseconds({case: recording}, rounds)[case]

@@ -1,0 +1,64 @@
+"""The benchmark record: a JSON list with a row for each case and shape."""
+
+import json
+from math import prod
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+from scripts.benchmarks.cases import FAMILIES, extents
+
+
+class Ragged(TypedDict):
+    shape: str
+    us: float
+    of_aligned: float  # its bandwidth over that of the row's own shape
+
+
+class Row(TypedDict):
+    family: str
+    case: str
+    shape: str
+    gpu: str
+    us: float
+    peers: dict[str, float]  # microseconds, in the same run
+    software: str
+    of_copy: NotRequired[float]  # the least bytes over the time, over a copy kernel's rate
+    failed_peers: NotRequired[list[str]]
+    ragged: NotRequired[Ragged]
+    compile_s: NotRequired[float]  # of the slowest kernel that this row was the first to need
+
+
+def speedup(row: Row) -> float | None:
+    """Over the fastest peer."""
+    return min(row["peers"].values()) / row["us"] if row["peers"] else None
+
+
+def read(path: Path) -> list[Row]:
+    return json.loads(path.read_text("utf-8")) if path.exists() else []
+
+
+def write(path: Path, rows: list[Row]) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text("[" + ",".join(f"\n  {json.dumps(row)}" for row in rows) + "\n]\n", "utf-8")
+    draft.replace(path)
+
+
+def ordered(rows: list[Row]) -> list[Row]:
+    """As in FAMILIES, then from the largest shape down. Unknown cases go last, as they are."""
+    cases = [(name, case) for name, family in FAMILIES.items() for case in family.cases]
+
+    def place(row: Row) -> tuple[int, int]:
+        if (row["family"], row["case"]) not in cases:
+            return len(cases), 0
+        return cases.index((row["family"], row["case"])), -prod(extents(row["shape"]))
+
+    return sorted(rows, key=place)
+
+
+def merged(old: list[Row], new: list[Row]) -> tuple[list[Row], list[Row]]:
+    """The updated record, and the rows that it leaves out lest a family mix two cards."""
+    replaced = {(row["family"], row["case"], row["shape"]) for row in new}
+    cards = {row["family"]: row["gpu"] for row in new}
+    rest = [row for row in old if (row["family"], row["case"], row["shape"]) not in replaced]
+    kept = [row for row in rest if cards.get(row["family"], row["gpu"]) == row["gpu"]]
+    return ordered(kept + new), [row for row in rest if row not in kept]

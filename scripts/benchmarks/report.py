@@ -1,0 +1,95 @@
+"""Rows of the record as tables and a chart, for the terminal and for docs/performance.md."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+from math import prod
+from pathlib import Path
+
+from scripts import marked
+from scripts.benchmarks import record
+from scripts.benchmarks.cases import IMPLEMENTED, LARGEST, PEER_TITLES, extents
+from scripts.benchmarks.record import Row, speedup
+from scripts.benchmarks.targets import verdicts
+
+UNMEASURED = "Not measured yet."
+
+
+def _peer_cell(peer: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        if peer in row["peers"]:
+            return f"{row['peers'][peer]:.1f}"
+        return "failed" if peer in row.get("failed_peers", ()) else ""
+
+    return cell
+
+
+def _teraflops(row: Row) -> str:
+    return f"{2e-6 * prod(extents(row['shape'])) / row['us']:.0f}"
+
+
+COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Case": lambda row: row["case"],
+    "Shape": lambda row: row["shape"],
+    "te_rtc": lambda row: f"{row['us']:.1f}",
+    **{title: _peer_cell(peer) for peer, title in PEER_TITLES.items()},
+    "Speed-up": lambda row: f"{gain:.2f}" if (gain := speedup(row)) else "",
+    "Of copy": lambda row: f"{row['of_copy']:.2f}" if "of_copy" in row else "",
+    "Ragged": lambda row: f"{row['ragged']['of_aligned']:.2f}" if "ragged" in row else "",
+    "TFLOP/s": lambda row: _teraflops(row) if row["family"] == "gemm" else "",
+}
+
+
+def family_table(rows: list[Row], family: str) -> str:
+    rows = [row for row in rows if row["family"] == family]
+    if not rows:
+        return UNMEASURED
+    columns = {title: cell for title, cell in COLUMNS.items() if any(map(cell, rows))}
+    table = marked.table(list(columns), ([cell(row) for cell in columns.values()] for row in rows))
+    machines = dict.fromkeys(f"{row['gpu']}, {row['software']}" for row in rows)
+    return f"Microseconds a call. {'; '.join(machines)}.\n\n{table}"
+
+
+def targets_table(rows: list[Row]) -> str:
+    lines = [astuple(verdict) for verdict in verdicts(rows)]
+    return marked.table(("Measure", "Target", "Figure", "Outcome"), lines) if lines else UNMEASURED
+
+
+def chart(rows: list[Row]) -> str:
+    """SVG: each case's share of the copy rate, for te_rtc and for its fastest peer."""
+    left, unit, top, pitch = 160, 400, 44, 34
+    ours, theirs = "#2f7d32", "#8a8f98"
+    height = top + pitch * len(rows)
+
+    def text(x: float, y: float, words: str, anchor: str = "start") -> str:
+        return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
+
+    def bar(y: int, share: float, colour: str, label: str) -> str:
+        box = f'<rect x="{left}" y="{y}" width="{unit * share:.0f}" height="13" fill="{colour}"/>'
+        return box + text(left + unit * share + 5, y + 11, f"{share:.2f} {label}")
+
+    cards = ", ".join(dict.fromkeys(row["gpu"] for row in rows))
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" width="760" '
+        'font-family="sans-serif" font-size="12">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        text(left, 20, f"Share of the copy rate at {LARGEST}, {cards}"),
+        f'<path d="M{left + unit} {top - 8}V{height}" stroke="#ccc" stroke-dasharray="4"/>',
+    ]
+    for index, row in enumerate(rows):
+        y = top + pitch * index
+        parts += text(left - 8, y + 18, row["case"], "end"), bar(y, row["of_copy"], ours, "te_rtc")
+        if gain := speedup(row):
+            fastest = min(row["peers"], key=row["peers"].__getitem__)
+            parts.append(bar(y + 14, row["of_copy"] / gain, theirs, PEER_TITLES[fastest]))
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
+    """What the files that come from docs/benchmarks.json should hold."""
+    rows, page = record.read(docs / "benchmarks.json"), docs / "performance.md"
+    charted = [row for row in rows if row["shape"] == LARGEST and "of_copy" in row]
+    image = "![Each case's share of the copy rate](performance.svg)"
+    parts = {family: family_table(rows, family) for family in IMPLEMENTED}
+    parts |= {"targets": targets_table(rows), "chart": image if charted else UNMEASURED}
+    files = {docs / "performance.svg": chart(charted)} if charted else {}
+    return files | {page: marked.filled(page, parts)}

@@ -1,0 +1,74 @@
+"""The speed that the project holds itself to, judged from rows of the record."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from scripts.benchmarks.cases import LARGEST, Task, select
+from scripts.benchmarks.record import Row, speedup
+
+# The least geometric mean of the speed-ups, and the least share of the copy rate.
+MEMORY_BOUND = {"cast": (1.1, 0.90), "activation": (1.3, 0.85)}
+BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    what: str
+    target: str
+    figure: str
+    outcome: str  # "met", "missed" or "incomplete"
+
+
+def _against_all_peers(row: Row) -> float | None:
+    return None if "failed_peers" in row else speedup(row)
+
+
+def _host_cost(row: Row) -> float | None:
+    return row["us"] / row["peers"]["torch"] if "torch" in row["peers"] else None
+
+
+def _ragged(row: Row) -> float | None:
+    return row["ragged"]["of_aligned"] if "ragged" in row else None
+
+
+def verdicts(rows: list[Row]) -> Iterator[Verdict]:
+    """One for each target that `rows` bear on. Only the standard shapes count."""
+    by_task = {Task(row["family"], row["case"], row["shape"]): row for row in rows}
+
+    def judge(
+        what: str,
+        tasks: list[Task],
+        measure: Callable[[Row], float | None],
+        bound: str,
+        limit: float,
+        *,
+        mean: bool = False,
+    ) -> Iterator[Verdict]:
+        figures = {t: f for t in tasks if t in by_task and (f := measure(by_task[t])) is not None}
+        if not figures:
+            return
+        worst = (min if bound == "at least" else max)(figures, key=figures.__getitem__)
+        figure = geometric_mean(figures.values()) if mean else figures[worst]
+        text = f"{figure:.3f}" + ("" if mean else f" ({worst.case} {worst.shape})")
+        outcome = "met" if BOUNDS[bound](figure, limit) else "missed"
+        if len(figures) < len(tasks):
+            text += f", from {len(figures)} of {len(tasks)} rows"
+            outcome = "incomplete" if mean or outcome == "met" else outcome
+        yield Verdict(what, f"{bound} {limit:g}", text, outcome)
+
+    for family, (mean, of_copy) in MEMORY_BOUND.items():
+        tasks = select([family])
+        largest = [task for task in tasks if task.shape == LARGEST]
+        ragged = [task for task in tasks if task.ragged_shape]
+        gain = _against_all_peers
+        yield from judge(f"{family}: mean speed-up", tasks, gain, "at least", mean, mean=True)
+        yield from judge(f"{family}: least speed-up", tasks, gain, "at least", 0.97)
+        what = f"{family}: of the copy rate, {LARGEST}"
+        yield from judge(what, largest, lambda row: row.get("of_copy"), "at least", of_copy)
+        yield from judge(f"{family}: ragged over aligned", ragged, _ragged, "at least", 0.5)
+    yield from judge("gemm: least speed-up", select(["gemm"]), speedup, "at least", 0.98)
+    yield from judge("host: cost over `x * 2`", select(["host"]), _host_cost, "at most", 3)
+    compiled = [task for task, row in by_task.items() if "compile_s" in row]
+    yield from judge("cold compile, seconds", compiled, lambda r: r.get("compile_s"), "under", 1)

@@ -1,0 +1,130 @@
+"""One process's share of the rows. Workers compile side by side, then measure one at a time.
+
+A file lock keeps them apart: shared while compiling, exclusive from then until the process ends.
+"""
+
+import fcntl
+import os
+import tempfile
+import time
+from functools import partial
+from math import prod
+from pathlib import Path
+
+import torch
+
+from scripts.benchmarks.cases import FAMILIES, Task, extents
+from scripts.benchmarks.ours import te_rtc_case
+from scripts.benchmarks.record import Row
+from scripts.compiles import watch_loads
+from scripts.yardstick import timing
+from scripts.yardstick.compile_peer import prepare
+from scripts.yardstick.inputs import Call, Inputs, Side, rotation
+from scripts.yardstick.isolation import Steps
+from scripts.yardstick.peers import PEERS, installed
+
+OURS, RAGGED = "te_rtc", "te_rtc ragged"
+
+
+def run(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: Steps) -> None:
+    """Compiling ahead stops at the time `until`, so that some rows are measured in any case."""
+    lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    os.environ["TE_RTC_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # so that compiles are cold
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers are the parallelism
+    steps.probe = lambda: torch.randn(1, device="cuda").item()
+    present = [peer for peer in peers if installed(peer)]
+    steps.record("missing", [peer for peer in peers if peer not in present])
+    jobs = [Job(task, present, steps) for task in tasks if str(task) not in steps.recorded]
+    for job in jobs:
+        # Not the products: their first call may time cuBLASLt's algorithms.
+        if job.task.bytes_moved and time.time() < until:
+            job.compile()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    copy_rate = steps.attempt("copy", timing.copy_rate)  # this also raises the GPU's clocks
+    for job in jobs:
+        if row := job.measure(copy_rate):
+            steps.record(str(job.task), row)
+
+
+class Job:
+    def __init__(self, task: Task, peers: list[str], steps: Steps) -> None:
+        self.task, self.steps = task, steps
+        self.compile_seconds: list[float] = []
+        self.peers = [peer for peer in FAMILIES[task.family].peers if peer in peers]
+        self.sides: dict[str, tuple[Side, str]] = {OURS: (te_rtc_case, task.shape)}
+        if task.ragged_shape:
+            self.sides[RAGGED] = te_rtc_case, task.ragged_shape
+        self.sides |= {peer: (PEERS[peer], task.shape) for peer in self.peers}
+
+    def step(self, side: str) -> str:
+        return f"{self.task}: {side}"
+
+    def compile(self) -> None:
+        def first_call(side: Side, shape: str) -> None:
+            if call := side(self.task.case, Inputs(shape)):
+                prepare(call)
+            torch.cuda.synchronize()
+
+        with watch_loads() as loads:
+            for name, (side, shape) in self.sides.items():
+                seconds = 90 if name in self.peers else 30  # a kernel of ours may hang
+                self.steps.attempt(self.step(name), partial(first_call, side, shape), seconds)
+        self.compile_seconds = [load.compile_seconds for load in loads if load.compile_seconds]
+
+    def gpu_times(self) -> dict[str, float] | None:
+        sets = {shape: rotation(shape) for shape in {shape for _, shape in self.sides.values()}}
+        recordings = {}
+        for name, (side, shape) in self.sides.items():
+            record = partial(timing.record, side, self.task.case, sets[shape])
+            if recording := self.steps.attempt(self.step(name), record):
+                recordings[name] = recording
+        return self.steps.attempt(self.step("timing"), partial(timing.gpu_microseconds, recordings))
+
+    def host_times(self) -> dict[str, float] | None:
+        def warm(side: Side) -> Call | None:
+            if call := side(self.task.case, data):
+                call()
+            return call
+
+        data, calls = Inputs(self.task.shape), {}
+        for name, (side, _) in self.sides.items():
+            if call := self.steps.attempt(self.step(name), partial(warm, side)):
+                calls[name] = call
+        return self.steps.attempt(self.step("timing"), partial(timing.host_microseconds, calls))
+
+    def measure(self, copy_rate: float | None) -> Row | None:
+        task = self.task
+        times = self.host_times() if task.family == "host" else self.gpu_times()
+        if not times:
+            return None
+        peers = {peer: round(times[peer], 2) for peer in self.peers if peer in times}
+        if OURS not in times:
+            print(f"{task}: only peers ran, in microseconds: {peers}")
+            return None
+        row = Row(
+            family=task.family,
+            case=task.case,
+            shape=task.shape,
+            gpu=torch.cuda.get_device_name(),
+            us=round(times[OURS], 2),
+            peers=peers,
+            software=f"PyTorch {torch.__version__}",
+        )
+        if task.bytes_moved and copy_rate:
+            row["of_copy"] = round(task.bytes_moved / times[OURS] / copy_rate, 3)
+        if failed := [peer for peer in self.peers if self.step(peer) in self.steps.failed]:
+            row["failed_peers"] = failed
+        if task.ragged_shape and RAGGED in times:
+            size = prod(extents(task.ragged_shape)) / prod(extents(task.shape))
+            row["ragged"] = {
+                "shape": task.ragged_shape,
+                "us": round(times[RAGGED], 2),
+                "of_aligned": round(size * times[OURS] / times[RAGGED], 3),
+            }
+        if self.compile_seconds:
+            row["compile_s"] = round(max(self.compile_seconds), 2)
+        return row

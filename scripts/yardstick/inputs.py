@@ -1,0 +1,68 @@
+"""The random data of a benchmark row. Every side of the row reads the very same tensors."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+
+BF16, E4M3, F32 = torch.bfloat16, torch.float8_e4m3fn, torch.float32
+DEVICE = "cuda"
+ROTATION_BYTES = 256 << 20  # several times any L2 cache
+
+
+def rand(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=BF16)
+
+
+class Inputs:
+    """For a shape "MxN", or "MxNxK" for a product. The large tensors are made on first use."""
+
+    def __init__(self, shape: str) -> None:
+        self.m, self.n, *inner = map(int, shape.split("x"))
+        self.k = inner[0] if inner else 0
+        self.scale = torch.ones(1, device=DEVICE)
+        self.gamma, self.beta = rand(self.n), rand(self.n)
+        self.mean, self.rstd = (torch.rand(self.m, device=DEVICE) for _ in range(2))
+
+    @cached_property
+    def x(self) -> torch.Tensor:
+        return rand(self.m, self.n)
+
+    @cached_property
+    def x_fp8(self) -> torch.Tensor:
+        return self.x.to(E4M3)
+
+    @cached_property
+    def dy(self) -> torch.Tensor:
+        return rand(self.m, self.n)
+
+    @cached_property
+    def dy_gated(self) -> torch.Tensor:
+        return rand(self.m, self.n // 2)
+
+    @cached_property
+    def mask(self) -> torch.Tensor:
+        return rand(self.n, self.n) > 1
+
+    @cached_property
+    def a(self) -> torch.Tensor:
+        return rand(self.m, self.k).to(E4M3)
+
+    @cached_property
+    def b(self) -> torch.Tensor:
+        """[N, K]: the product is a @ b.T."""
+        return rand(self.n, self.k).to(E4M3)
+
+
+def rotation(shape: str) -> list[Inputs]:
+    """Enough sets of inputs that each has left the L2 cache when its turn comes again."""
+    first = Inputs(shape)
+    size = (first.m + first.n) * first.k or 2 * first.m * first.n
+    count = min(max(2, -(-ROTATION_BYTES // size)), 256)
+    return [first, *(Inputs(shape) for _ in range(count - 1))]
+
+
+Call: TypeAlias = Callable[[], object]
+# One implementation: the call that runs a case on some inputs, or None if it has no such case.
+Side: TypeAlias = Callable[[str, Inputs], Call | None]

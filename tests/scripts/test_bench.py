@@ -1,0 +1,94 @@
+from xml.etree import ElementTree
+
+import pytest
+
+from scripts import marked
+from scripts.benchmarks import record, report
+from scripts.benchmarks.cases import IMPLEMENTED, Task, select
+from scripts.benchmarks.targets import verdicts
+
+
+def row(task, **changes):
+    fields = {"gpu": "A", "us": 10.0, "peers": {"te": 20.0, "compile": 15.0}, "software": "x"}
+    return vars(task) | fields | changes
+
+
+def outcomes(rows):
+    return {verdict.what: (verdict.figure[:5], verdict.outcome) for verdict in verdicts(rows)}
+
+
+def test_the_docs_are_in_step_with_the_record():
+    for path, text in report.generated().items():
+        assert path.read_text("utf-8") == text, "run scripts/bench.py --docs"
+
+
+def test_the_record_has_one_card_to_a_family():
+    rows = record.read(marked.DOCS / "benchmarks.json")
+    assert len({(r["family"], r["gpu"]) for r in rows}) == len({r["family"] for r in rows})
+
+
+def test_selection():
+    assert len(select(IMPLEMENTED)) == 6 * 3 + 8 * 3 + 2 * 3 + 1
+    assert select(IMPLEMENTED, ["quantize", "fp8_fast"], ["8x8", "8x8x8"]) == [
+        Task("cast", "quantize", "8x8"),
+        Task("gemm", "fp8_fast", "8x8x8"),
+    ]
+    with pytest.raises(ValueError, match="no row has gelu_fp8; the cases are quantize, "):
+        select(["cast"], ["quantize", "gelu_fp8"])
+    with pytest.raises(ValueError, match="no row has 8x8;"):
+        select(["gemm"], shapes=["8x8"])
+
+
+def test_an_update_replaces_rows_in_place(tmp_path):
+    old = [row(task) for task in select(["cast", "gemm"])]
+    new = old[4] | {"us": 1.0}
+    rows, removed = record.merged(old, [new])
+    record.write(tmp_path / "record.json", rows)
+    assert record.read(tmp_path / "record.json") == [*old[:4], new, *old[5:]]
+    assert removed == []
+
+
+def test_another_card_displaces_only_its_own_family():
+    casts, gemms = ([row(task) for task in select([family])] for family in ("cast", "gemm"))
+    new = casts[0] | {"gpu": "B"}
+    assert record.merged(casts + gemms, [new]) == ([new, *gemms], casts[1:])
+
+
+def test_targets_are_judged_against_the_fastest_peer():
+    rows = [row(task, of_copy=0.9) for task in select(["cast"])]
+    rows[0]["us"] = 16.0
+    assert outcomes(rows) == {
+        "cast: mean speed-up": (f"{1.5 / 1.6 ** (1 / 18):.3f}", "met"),
+        "cast: least speed-up": ("0.938", "missed"),
+        "cast: of the copy rate, 16384x16384": ("0.900", "met"),
+    }
+
+
+@pytest.mark.parametrize("gap", [{"peers": {}}, {"failed_peers": ["te"]}, {"shape": "8x8"}])
+def test_a_target_is_not_met_with_a_row_or_peer_missing(gap):
+    rows = [row(task) for task in select(["activation"])]
+    rows[0] |= gap
+    assert set(outcomes(rows).values()) == {("1.500", "incomplete")}
+
+
+def test_upper_bounds():
+    host = row(*select(["host"]), us=31.0, peers={"torch": 10.0}, compile_s=0.5)
+    assert outcomes([host]) == {
+        "host: cost over `x * 2`": ("3.100", "missed"),
+        "cold compile, seconds": ("0.500", "met"),
+    }
+
+
+def test_the_chart_draws_te_rtc_and_the_fastest_peer():
+    chart = ElementTree.fromstring(report.chart([row(select(["cast"])[0], of_copy=0.9)]))
+    _, ours, peer = chart.iterfind("{*}rect")
+    assert int(ours.get("width")) == 1.5 * int(peer.get("width"))
+    assert "0.60 torch.compile" in list(chart.itertext())
+
+
+def test_only_marked_parts_of_a_page_change(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("a\n<!-- t -->\nold\n<!-- /t -->\nb\n")
+    assert marked.filled(page, {"t": "new"}) == "a\n<!-- t -->\n\nnew\n\n<!-- /t -->\nb\n"
+    with pytest.raises(ValueError, match="needs the lines <!-- other -->"):
+        marked.filled(page, {"other": "new"})

@@ -1,0 +1,50 @@
+"""A comparison is fair only if both sides compute the same thing. Here they do so on the CPU."""
+
+import pytest
+
+import te_rtc as te
+from scripts.benchmarks.cases import FAMILIES
+
+torch = pytest.importorskip("torch")
+
+from scripts.benchmarks.ours import te_rtc_case  # noqa: E402
+from scripts.yardstick import compile_peer, inputs  # noqa: E402
+
+
+@pytest.fixture
+def data(monkeypatch):
+    monkeypatch.setattr(inputs, "DEVICE", "cpu")
+    torch.manual_seed(0)
+    return inputs.Inputs("128x256")
+
+
+def large_arrays(result):
+    if isinstance(result, te.Quantized):
+        result = result.data, result.colwise_data
+    if isinstance(result, tuple):
+        return [array for part in result for array in large_arrays(part)]
+    return [result] if result is not None and result.numel() >= 128 * 128 else []
+
+
+@pytest.mark.parametrize("case", [*FAMILIES["cast"].cases, *FAMILIES["activation"].cases])
+def test_te_rtc_and_the_compiled_formula_agree(case, data):
+    function, *arguments = compile_peer.formula(case, data)
+    ours, theirs = large_arrays(te_rtc_case(case, data)()), large_arrays(function(*arguments))
+    assert ours
+    for mine, other in zip(ours, theirs, strict=True):
+        assert mine.dtype == other.dtype
+        assert (mine.float().flatten() == other.float().flatten()).float().mean() > 0.99
+
+
+def test_preparing_compiles_but_does_not_run(data, monkeypatch):
+    events = []
+
+    def backend(graph, examples):
+        events.append("compile")
+        return lambda *args: events.append("run") or graph(*args)
+
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: backend)
+    compile_peer.prepare(compile_peer.compile_case("transpose_fp8", data))
+    assert events == ["compile"]
+    compile_peer.compile_case("transpose_fp8", inputs.Inputs("128x256"))()
+    assert events == ["compile", "run"]
