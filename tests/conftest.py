@@ -55,13 +55,20 @@ def _forced_backends(config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "every_arch: also emulate capabilities 8.9 and 10.0")
+    config.addinivalue_line("markers", "min_capability(n): leave out the paths of older GPUs")
     _forced_backends(config)
+
+
+def _least_capability(node):
+    marker = node.get_closest_marker("min_capability")
+    return marker.args[0] if marker else 0
 
 
 def pytest_generate_tests(metafunc):
     every_arch = metafunc.definition.get_closest_marker("every_arch")
     emulated = [backends.emulated(cc) for cc in ((80, 89, 90, 100) if every_arch else (80, 90))]
     forced = _forced_backends(metafunc.config)
+    least = _least_capability(metafunc.definition)
     choices = {
         "backend": [*backends.REFERENCES, *emulated, *backends.GPUS, *forced],
         "kernel_backend": [*emulated, backends.GPU_TORCH, *forced],
@@ -72,6 +79,7 @@ def pytest_generate_tests(metafunc):
             params = [
                 pytest.param(each, id=each.name, marks=[pytest.mark.gpu] if each.on_gpu else [])
                 for each in chosen
+                if (each.forced or least) >= least
             ]
             metafunc.parametrize(fixture, params, indirect=True)
 
@@ -88,31 +96,32 @@ def pytest_runtest_setup(item):
         pytest.skip("no NVIDIA GPU")
 
 
-def _use(backend):
+def _use(request):
+    backend = request.param
     if backend.library != "emulator":
         pytest.importorskip(backend.library, reason=f"{backend.library} is not installed")
     if backend.on_gpu:
         if reason := backend.missing():
             pytest.skip(reason)
-        if backend.capability > _card().capability:
-            pytest.skip(f"the GPU is older than capability {backend.capability}")
+        if (needed := backend.forced or _least_capability(request.node)) > _card().capability:
+            pytest.skip(f"the GPU is older than capability {needed}")
     with backend.activate():
         yield backend
 
 
 @pytest.fixture
 def backend(request):
-    yield from _use(request.param)
+    yield from _use(request)
 
 
 @pytest.fixture
 def kernel_backend(request):
-    yield from _use(request.param)
+    yield from _use(request)
 
 
 @pytest.fixture
 def gpu_backend(request):
-    yield from _use(request.param)
+    yield from _use(request)
 
 
 def pytest_terminal_summary(terminalreporter):

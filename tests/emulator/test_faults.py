@@ -30,7 +30,7 @@ REVERSE_FAULTS = {
     "null_pointer": "out of bounds at 0x8, far from every buffer",
     "misaligned_load": "misaligned access: it needs 16 bytes of alignment at byte 4 of x",
     "misaligned_store": "misaligned access: it needs 16 bytes of alignment at byte 8 of y",
-    "local_overrun": "index 4 is outside its array",
+    "local_overrun": "index 5 is outside its array",
     "wide_shift": "shift by 32 bits",
     "divide_by_zero": "division by zero",
     "shared_overrun": "out of bounds at byte 1152 of shared memory",

@@ -80,7 +80,7 @@ __global__ void reverse(const __grid_constant__ ReverseArgs args) {
   if (fault != kNoBarrier) ptx::sync_block();
   staged[kThreads - 1 - thread].store(args.y + at + 2 * (fault == kMisalignedStore));
 
-  float first = bit_cast<float>(mine.word[fault == kLocalOverrun ? 4 + args.zero : 0]);
+  float first = bit_cast<float>(mine.word[fault == kLocalOverrun ? 5 + args.zero : 0]);
   if (fault == kMaxOfPoison) first = fmaxf(first, *spare);
   if (fault == kPartialWarp && thread == 5) return;
   const u32 max = ptx::warp_max(bit_cast<u32>(first));

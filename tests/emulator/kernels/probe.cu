@@ -1,0 +1,110 @@
+// Applies each function of the PTX layer to given values, and writes down what it returns.
+#include "common/ptx.cuh"
+
+namespace te {
+
+struct ValuesArgs {
+  const u32 *a, *b, *c;  // [count], which is the number of threads
+  u32* results;          // [functions, count], in the order of test_twins.py
+  u64* words;            // [count], scratch
+  u64* totals;           // [3], zero on entry
+  int count;
+};
+
+template <class Cfg>
+__global__ void probe_values(const __grid_constant__ ValuesArgs args) {
+  ptx::await_prior_grid();
+  const int i = blockIdx.x * Cfg::kThreads + threadIdx.x;
+  const u32 a = args.a[i], b = args.b[i], c = args.c[i];
+  const float x = bit_cast<float>(a), y = bit_cast<float>(b), z = bit_cast<float>(c);
+  u32* next = args.results + i;
+  const auto put = [&](u32 bits) {
+    *next = bits;
+    next += args.count;
+  };
+  const auto put_float = [&](float value) { put(bit_cast<u32>(value)); };
+
+  put(ptx::warp_max(b));
+  put(ptx::permute_bytes(a, b, c));
+  put(ptx::funnel_shift(a, b, c));
+  put_float(ptx::exp2(x));
+  put_float(ptx::reciprocal(x));
+  put_float(fmaxf(x, y));
+  put_float(fminf(x, y));
+  put_float(fabsf(x));
+  put_float(sqrtf(x));
+  put_float(fmaf(z, z, -(z * z)));
+  put(ptx::to_f16x2(x, y));
+  put(ptx::to_bf16x2(x, y));
+  put_float(ptx::from_f16(u16(a)));
+
+  // Each atomic on a word of this thread's own: what it returns, then what it leaves.
+  u64* word = args.words + i;
+  const u64 ab = u64{a} << 32 | b, bc = u64{b} << 32 | c;
+  *word = ab;
+  put(ptx::atomic_max(word, bc) >> 32);
+  put(ptx::atomic_add(word, bc) >> 32);
+  put(ptx::atomic_add(word, 0) >> 32);
+  *next = a;
+  const u32 old = ptx::atomic_max(next, b);
+  next += args.count;
+  put(old);
+
+  // And on words that all threads share.
+  ptx::atomic_max(reinterpret_cast<u32*>(args.totals), c);
+  ptx::atomic_max(args.totals + 1, bc);
+  ptx::atomic_add(args.totals + 2, bc);
+
+#if TE_HAS_FP8_CONVERSION
+  put(ptx::to_e4m3x2(x, y));
+  put(ptx::to_e5m2x2(x, y));
+  put(ptx::e4m3x2_to_f16x2(u16(a)));
+#endif
+#if TE_HAS_E8M0_CONVERSION
+  put(ptx::to_e8m0_up(fabsf(x)));
+#endif
+}
+
+#if TE_HAS_TMA
+
+struct BoxArgs {
+  TensorMap from, to;
+  u8* seen;  // the box, as it lay in shared memory
+  int load_row, load_col, store_row, store_col;
+  int bytes;
+};
+
+template <class Cfg>
+__global__ void probe_tma(const __grid_constant__ BoxArgs args) {
+  u64* barrier = static_cast<u64*>(ptx::shared_memory());
+  u8* box = static_cast<u8*>(ptx::shared_memory()) + 128;
+  ptx::await_prior_grid();
+  ptx::admit_next_grid();
+  for (int i = threadIdx.x; i < args.bytes; i += Cfg::kThreads) box[i] = 0xa5;
+  if (threadIdx.x == 0) ptx::mbarrier_init(barrier, 1);
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+
+  if (threadIdx.x == 0) {
+    ptx::tma_prefetch_map(&args.from);
+    ptx::mbarrier_arrive_expecting(barrier, args.bytes);
+    ptx::tma_load(box, &args.from, args.load_row, args.load_col, barrier, ptx::l2_policy<true>());
+  }
+  while (!ptx::mbarrier_try_wait(barrier, 0)) continue;
+  for (int i = threadIdx.x; i < args.bytes; i += Cfg::kThreads) {
+    args.seen[i] = box[i];
+    box[i] = ~box[i];
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+
+  if (threadIdx.x == 0) {
+    ptx::tma_store(&args.to, args.store_row, args.store_col, box);
+    ptx::tma_store_commit();
+    ptx::tma_store_await_read();
+  }
+}
+
+#endif
+
+}  // namespace te

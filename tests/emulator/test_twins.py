@@ -1,0 +1,239 @@
+"""The host twins and the real instructions are held to the same bits, by one test body."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from te_rtc.core.dtypes import int32, uint8
+from te_rtc.core.gpu import ARCHITECTURES, Feature
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.plan import Launch, Plan, TensorMap, Zero, i32
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Spec
+from te_rtc.interop import dispatch
+from te_rtc.runtime.compiler import SOURCE_ROOT, compile_kernel
+from tests.emulator.build import HOST
+
+
+@dataclass(frozen=True)
+class Config:
+    threads: int = 64
+
+
+SOURCE = str(Path(__file__).parent / "kernels/probe.cu")
+VALUES, TMA = (Kernel(SOURCE, name, Config()) for name in ("probe_values", "probe_tma"))
+
+NAN, INFINITY, LEAST_NORMAL = 0x7FFFFFFF, 0x7F800000, 0x00800000
+ULPS = {"exp2": 2, "reciprocal": 1}
+ANY_NAN = {"exp2", "reciprocal", "fabsf", "sqrtf", "fmaf"}  # the host's payloads are its own
+
+
+@dataclass(frozen=True)
+class ProbeValues:
+    functions: int
+
+    def outputs(self, args):
+        return {
+            "results": Spec((self.functions, args["a"].size), int32),
+            "totals": Spec((6,), int32),
+        }
+
+    def plan(self, gpu, args):
+        count = args["a"].size
+        pointers = map(Pointer, ("a", "b", "c", "results", "words", "totals"))
+        launch = Launch(VALUES, count // Config.threads, Config.threads, (*pointers, i32(count)))
+        return Plan((Zero(Pointer("totals"), 24), launch), {"words": Spec((count, 2), int32)})
+
+
+def bits(floats):
+    return floats.astype(np.float32).view(np.uint32)
+
+
+@cache
+def operands():
+    """Every 16-bit pattern, each format's ties and their neighbours, and pairs of edge cases."""
+    rng = np.random.default_rng(0)
+    patterns = np.arange(1 << 16, dtype=np.uint32)
+    halves = bits(patterns.astype(np.uint16).view(np.float16))
+    subnormal_ties = bits((np.arange(1024) + 0.5) * 2.0**-24)
+    # The ties of the FP8 formats are among the values of bfloat16.
+    points = [patterns << 16, patterns << 16 | 0x8000, halves | 0x1000, subnormal_ties]
+    near = [point + np.uint32(step % 2**32) for point in points for step in (-1, 0, 1)]
+    edges = np.array([0, 1, LEAST_NORMAL, 0x3F800000, INFINITY - 1, INFINITY, INFINITY + 1, NAN])
+    edges = np.concatenate([edges, edges | 1 << 31]).astype(np.uint32)
+    random = rng.integers(0, 2**32, 1 << 15, np.uint32)
+    singles = np.concatenate([patterns, halves, *near, random, bits(rng.normal(0, 40, 1 << 15))])
+    a = np.concatenate([singles, edges.repeat(edges.size)])
+    b = np.concatenate([rng.permutation(singles), np.tile(edges, edges.size)])
+    return a, b, rng.integers(0, 2**32, a.size, np.uint32)
+
+
+def narrow(x, dtype, saturate=False):
+    size, most = np.dtype(dtype).itemsize, np.float32(ml_dtypes.finfo(dtype).max)
+    codes = (x.clip(-most, most) if saturate else x).astype(dtype).view(f"u{size}")
+    return np.where(np.isnan(x), (1 << 8 * size - 1) - 1, codes).astype(np.uint32)
+
+
+def pair(low, high, dtype, saturate=False):
+    shift = 8 * np.dtype(dtype).itemsize
+    return narrow(low, dtype, saturate) | narrow(high, dtype, saturate) << shift
+
+
+def canonical(x):
+    return np.where(np.isnan(x), np.uint32(NAN), bits(x))
+
+
+def flush(x):
+    return np.where(abs(x) < 2.0**-126, np.copysign(0, x), x)
+
+
+def extreme(x, y, sign):
+    """The larger (+1) or the smaller (-1), with NaN skipped and -0 below +0."""
+    first = (sign * x > sign * y) | (x == y) & (np.signbit(x) == (sign < 0)) | np.isnan(y)
+    return canonical(np.where(first, x, y))
+
+
+def join(high, low):
+    return high.astype(np.uint64) << 32 | low
+
+
+@np.errstate(all="ignore")
+def expected_values(gpu):
+    a, b, c = operands()
+    x, y, z = (operand.view(np.float32) for operand in (a, b, c))
+    wide, ba, ab, bc = x.astype(np.float64), join(b, a), join(a, b), join(b, c)
+    expected = {
+        "warp_max": b.reshape(-1, 32).max(axis=1).repeat(32),
+        "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
+        "funnel_shift": ba >> c % 32,
+        "exp2": bits(flush(np.exp2(flush(wide)))),
+        "reciprocal": bits(flush(1 / flush(wide))),
+        "fmaxf": extreme(x, y, +1),
+        "fminf": extreme(x, y, -1),
+        "fabsf": a & NAN,
+        "sqrtf": bits(np.sqrt(wide)),
+        "fmaf": bits(z.astype(np.float64) ** 2 - z * z),
+        "to_f16x2": pair(x, y, np.float16),
+        "to_bf16x2": pair(x, y, ml_dtypes.bfloat16),
+        "from_f16": canonical(a.astype(np.uint16).view(np.float16)),
+        "atomic_max 64 returns": a,
+        "atomic_max 64 leaves": np.maximum(ab, bc) >> 32,
+        "atomic_add leaves": np.maximum(ab, bc) + bc >> 32,
+        "atomic_max 32 leaves": np.maximum(a, b),
+        "atomic_max 32 returns": a,
+    }
+    if gpu.has(Feature.FP8_CONVERSION):
+        e4m3 = ml_dtypes.float8_e4m3fn
+        low, high = (part.astype(np.uint8).view(e4m3).astype(np.float32) for part in (a, a >> 8))
+        expected["to_e4m3x2"] = pair(x, y, e4m3, saturate=True)
+        expected["to_e5m2x2"] = pair(x, y, ml_dtypes.float8_e5m2, saturate=True)
+        expected["e4m3x2_to_f16x2"] = pair(low, high, np.float16)
+    if gpu.has(Feature.E8M0_CONVERSION):
+        exponent = np.ceil(np.log2(abs(wide))).clip(-127, 127)
+        expected["to_e8m0_up"] = np.where(np.isnan(x), 0xFF, exponent + 127)
+    return {name: values.astype(np.uint32) for name, values in expected.items()}
+
+
+def agrees(name, got, wanted):
+    if name in ANY_NAN:
+        got, wanted = (canonical(values.view(np.float32)) for values in (got, wanted))
+    if name not in ULPS:
+        return got == wanted
+    # An error within the bound may decide whether a result is flushed.
+    ranks = [
+        np.maximum(values & NAN, LEAST_NORMAL - 1).astype(np.int64) for values in (got, wanted)
+    ]
+    flushed = (got & NAN == 0) | (got & NAN >= LEAST_NORMAL)
+    return (abs(ranks[0] - ranks[1]) <= ULPS[name]) & (got >> 31 == wanted >> 31) & flushed
+
+
+@pytest.mark.every_arch
+def test_values(kernel_backend):
+    gpu = replace(ARCHITECTURES[80], capability=kernel_backend.capability)
+    expected = expected_values(gpu)
+    a, b, c = operands()
+    arrays = {n: kernel_backend.put(v.view(np.int32)) for n, v in {"a": a, "b": b, "c": c}.items()}
+    arrays = dispatch.call(ProbeValues, (len(expected),), arrays)
+
+    report = []
+    results = kernel_backend.get(arrays["results"]).view(np.uint32)
+    for (name, wanted), got in zip(expected.items(), results, strict=True):
+        wrong = np.flatnonzero(~agrees(name, got, wanted))
+        report += [
+            f"{name}({a[i]:#x}, {b[i]:#x}, {c[i]:#x}) is {got[i]:#x}, not {wanted[i]:#x}"
+            f" (one of {wrong.size})"
+            for i in wrong[:: max(wrong.size // 4, 1)]
+        ]
+    assert not report, "\n".join(report)
+    totals = kernel_backend.get(arrays["totals"]).view(np.uint64)
+    assert totals.tolist() == [c.max(), join(b, c).max(), join(b, c).sum()]
+
+
+BOX, TARGET = (8, 32), (11, 48)
+
+
+@dataclass(frozen=True)
+class ProbeTma:
+    load_at: tuple[int, int]
+    store_at: tuple[int, int]
+
+    def outputs(self, args):
+        return {"seen": Spec(BOX, args["x"].dtype), "y": Spec(TARGET, args["x"].dtype)}
+
+    def plan(self, gpu, args):
+        x, (seen, y) = args["x"], self.outputs(args).values()
+        maps = [
+            TensorMap(Pointer(name), spec.dtype, spec.shape, spec.strides[0] * x.dtype.size, BOX)
+            for name, spec in {"x": x, "y": y}.items()
+        ]
+        scalars = map(i32, (*self.load_at, *self.store_at, seen.nbytes))
+        launch = Launch(
+            TMA, 1, Config.threads, (*maps, Pointer("seen"), *scalars), 128 + seen.nbytes
+        )
+        return Plan((Zero(Pointer("y"), y.nbytes), launch))
+
+
+@pytest.mark.min_capability(90)
+@pytest.mark.parametrize("dtype", [uint8, int32], ids=repr)
+@pytest.mark.parametrize(
+    ("load_at", "store_at"),
+    [((1, 0), (2, 16)), ((9, 32), (6, 32)), ((-3, -16), (10, 0)), ((13, 48), (11, 48))],
+    ids=["inside", "clipped", "negative", "outside"],
+)
+def test_tma_round_trip(kernel_backend, dtype, load_at, store_at):
+    # The rows end within a 16-byte unit, whose rest the load must not show.
+    x = np.random.default_rng(0).integers(1, 255, (13, 48)).astype(dtype.numpy)[:, :41]
+    arrays = dispatch.call(ProbeTma, (load_at, store_at), {"x": kernel_backend.put(x)})
+
+    def box(padded, at):
+        return padded[at[0] + 64 :, at[1] + 64 :][: BOX[0], : BOX[1]]
+
+    seen = box(np.pad(x, 64), load_at)
+    y = np.pad(np.zeros(TARGET, x.dtype), 64)
+    box(y, store_at)[...] = ~seen
+    np.testing.assert_array_equal(kernel_backend.get(arrays["seen"]), seen)
+    np.testing.assert_array_equal(kernel_backend.get(arrays["y"]), y[64:-64, 64:-64])
+
+
+@pytest.mark.parametrize("capability", ARCHITECTURES)
+def test_probes_compile_for_the_gpu(capability):
+    gpu = ARCHITECTURES[capability]
+    for kernel in (VALUES, TMA) if gpu.has(Feature.TMA) else (VALUES,):
+        assert compile_kernel(kernel, gpu).image.startswith(b"\x7fELF")
+
+
+def test_every_function_has_a_twin():
+    def names(root):
+        return set(
+            re.findall(
+                r"^(?!namespace)\w[\w *]* (\w+)\(", (root / "common/ptx.cuh").read_text(), re.M
+            )
+        )
+
+    assert "sync_block" in names(SOURCE_ROOT)
+    assert names(HOST) == names(SOURCE_ROOT)
