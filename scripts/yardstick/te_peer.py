@@ -66,9 +66,11 @@ def te_case(case: str, data: Inputs, *, cudnn: bool = False) -> Call | None:
             "softmax_masked": lambda: softmax(
                 "scaled_masked_softmax_forward", x, data.mask.view(torch.uint8)
             ),
-            "softmax_causal": lambda: softmax("scaled_upper_triang_masked_softmax_forward", x),
             "softmax_bwd": lambda: softmax("scaled_softmax_backward", data.dy, x),
         }
+        if (m // n) % (4 if n > 128 else 8) == 0:  # it refuses other numbers of matrices
+            name = "scaled_upper_triang_masked_softmax_forward"
+            cases["softmax_causal"] = lambda: softmax(name, x)
     return cases[case]() if case in cases else None
 
 
