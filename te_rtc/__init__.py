@@ -1,0 +1,33 @@
+"""Transformer Engine's FP8 kernels, compiled at run time, for CuPy, PyTorch and JAX.
+
+An array goes in, and the same kind comes out. Arrays on a GPU run the kernels on the caller's
+stream; arrays in host memory run the NumPy reference.
+"""
+
+from te_rtc.array.activation import activation, activation_bwd
+from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
+from te_rtc.array.gemm import gemm
+from te_rtc.core.errors import CudaError, SetupError
+from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
+from te_rtc.interop.fp8_array import Fp8Array
+from te_rtc.runtime.compiler import cache_stats
+
+__all__ = [
+    "MXFP8",
+    "Block",
+    "CudaError",
+    "Current",
+    "Delayed",
+    "Fp8Array",
+    "Quantized",
+    "SetupError",
+    "activation",
+    "activation_bwd",
+    "cache_stats",
+    "dequantize",
+    "gemm",
+    "quantize",
+    "quantize_dbias",
+    "transpose",
+    "update_scale",
+]

@@ -145,7 +145,8 @@ TE_DEVICE void mbarrier_arrive_expecting(u64* barrier, u32 bytes) {
 TE_DEVICE bool mbarrier_try_wait(u64* barrier, u32 parity) {
   u32 ended;
   asm volatile(
-      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; "
+      "}"
       : "=r"(ended)
       : "r"(shared_address(barrier)), "r"(parity)
       : "memory");
@@ -173,7 +174,8 @@ TE_DEVICE u64 l2_policy() {
   return policy;
 }
 
-// Starts to load the box at (row, col), with zeros past the edges. All its bytes count on `barrier`.
+// Starts to load the box at (row, col), with zeros past the edges. All its bytes count on
+// `barrier`.
 TE_DEVICE void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier,
                         u64 policy) {
   asm volatile(

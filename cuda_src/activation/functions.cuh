@@ -1,0 +1,90 @@
+// The activation functions. Each gives its value and its slope at a point, and the compiler drops
+// what a kernel does not use. Their NumPy twins are in te_rtc/ops/activation/functions.py.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace te {
+
+struct ActivationOptions {
+  float alpha, limit, offset;
+};
+
+struct Point {
+  float value, slope;
+};
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// 1 / (1 + 2^x), good to a few float32 ulp in both tails. The hardware tanh would save an
+// instruction, but its absolute error of 2^-11 shows in amax and in FP8's small values.
+TE_DEVICE float logistic2(float x) { return ptx::reciprocal(1 + ptx::exp2(x)); }
+
+struct Linear {
+  static TE_DEVICE Point at(float x, const ActivationOptions&) { return {x, 1}; }
+};
+
+struct Relu {
+  static TE_DEVICE Point at(float x, const ActivationOptions&) {
+    return {x > 0 ? x : 0, x > 0 ? 1.f : 0};
+  }
+};
+
+struct SquaredRelu {
+  static TE_DEVICE Point at(float x, const ActivationOptions&) {
+    const float positive = x > 0 ? x : 0;
+    return {positive * positive, 2 * positive};
+  }
+};
+
+struct Sigmoid {
+  static TE_DEVICE Point at(float x, const ActivationOptions&) {
+    const float s = logistic2(-kLog2E * x);
+    return {s, fmaf(-s, s, s)};
+  }
+};
+
+// x sigmoid(alpha x)
+TE_DEVICE Point swish(float x, float alpha) {
+  const float s = logistic2(-kLog2E * alpha * x);
+  return {x * s, fmaf(x * fmaf(-s, s, s), alpha, s)};
+}
+
+struct Silu {
+  static TE_DEVICE Point at(float x, const ActivationOptions&) { return swish(x, 1); }
+};
+
+struct QuickGelu {
+  static TE_DEVICE Point at(float x, const ActivationOptions& options) {
+    return swish(x, options.alpha);
+  }
+};
+
+// The tanh form, as x sigmoid(kLinear x + kCubic x^3).
+struct Gelu {
+  static constexpr float kLinear = 2 * 0.7978845608028654, kCubic = kLinear * 0.044715;
+
+  static TE_DEVICE Point at(float x, const ActivationOptions&) {
+    const float square = x * x;
+    const float s = logistic2(x * fmaf(square, -kLog2E * kCubic, -kLog2E * kLinear));
+    const float inner_slope = fmaf(fminf(square, 1e30f), 3 * kCubic, kLinear);  // stays finite
+    return {x * s, fmaf(x * fmaf(-s, s, s), inner_slope, s)};
+  }
+};
+
+// The two halves of clamped SwiGLU.
+struct CappedSwish {
+  static TE_DEVICE Point at(float x, const ActivationOptions& options) {
+    const Point point = swish(fminf(x, options.limit), options.alpha);
+    return {point.value, x <= options.limit ? point.slope : 0};
+  }
+};
+
+struct ClippedLinear {
+  static TE_DEVICE Point at(float x, const ActivationOptions& options) {
+    const float clipped = fminf(fmaxf(x, -options.limit), options.limit);
+    return {clipped + options.offset, fabsf(x) <= options.limit ? 1.f : 0};
+  }
+};
+
+}  // namespace te

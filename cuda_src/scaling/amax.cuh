@@ -1,0 +1,71 @@
+// The largest magnitude that a grid sees, skipping NaN. Non-negative floats order as their bits do,
+// so past the thread it is an integer maximum.
+#pragma once
+
+#include "common/convert.cuh"
+
+namespace te {
+
+// NaN only if all are.
+template <int kCount>
+TE_DEVICE float max_magnitude(Floats<kCount> v) {
+  TE_UNROLL
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    TE_UNROLL
+    for (int i = 0; i < half; ++i) v[i] = fmaxf(fabsf(v[i]), fabsf(v[i + half]));
+  }
+  return v[0];
+}
+
+struct AmaxArgs {
+  u32* result;
+  u64* tally;  // null to raise `result`; else it is overwritten. Zero before and after.
+};
+
+// The tally holds the maximum so far above a count of finished blocks, so the last block learns the
+// result from its own increment, with no fence. Raising the maximum wipes the count, and the block
+// that did so adds back what it wiped.
+TE_DEVICE void publish_amax(const AmaxArgs& args, u32 bits) {
+  if (args.tally == nullptr) {
+    ptx::atomic_max(args.result, bits);
+    return;
+  }
+  const u64 offer = u64{bits} << 32;
+  const u64 seen = ptx::atomic_max(args.tally, offer);
+  const u64 count = (offer > seen ? u32(seen) : 0) + 1;
+  const u64 tally = ptx::atomic_add(args.tally, count) + count;
+  if (u32(tally) == gridDim.x) {
+    *args.result = tally >> 32;
+    *args.tally = 0;
+  }
+}
+
+template <int kThreads>
+class Amax {
+ public:
+  struct Shared {
+    u32 warp[kThreads / kWarpSize];
+  };
+
+  template <int kCount>
+  TE_DEVICE void add(const Floats<kCount>& v) {
+    amax_ = fmaxf(amax_, max_magnitude(v));
+  }
+
+  // Called by every thread of every block.
+  TE_DEVICE void finish(Shared& shared, const AmaxArgs& args) const {
+    u32 bits = ptx::warp_max(bit_cast<u32>(amax_));
+    if (threadIdx.x % kWarpSize == 0) shared.warp[threadIdx.x / kWarpSize] = bits;
+    ptx::sync_block();
+    if (threadIdx.x == kThreads - 1) {  // thread 0 has the TMA stores to wait for
+      TE_UNROLL
+      for (const u32 other : shared.warp) bits = greater(bits, other);
+      publish_amax(args, bits);
+    }
+  }
+
+ private:
+  float amax_ = 0;
+};
+
+}  // namespace te

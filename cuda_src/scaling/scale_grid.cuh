@@ -1,0 +1,30 @@
+// Where the scale of each block lies in memory.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace te {
+
+// The scales of a matrix, indexed by (block row, block column). Extents include any padding.
+struct ScaleGrid {
+  void* data;
+  i64 rows, cols;
+  i64 row_stride, col_stride;
+
+  // cuBLASLt's order for MXFP8 has atoms of 128 lines by 4 blocks, where a line is the row or
+  // column along which blocks run. Within an atom, lines 32 apart are adjacent.
+  static TE_DEVICE i64 swizzle(u64 line, u64 block, u64 blocks) {
+    const u64 atom = line / 128 * (blocks / 4) + block / 4;
+    return atom * 512 + line % 32 * 16 + line % 128 / 32 * 4 + block % 4;
+  }
+
+  template <class T, bool kSwizzled, bool kLinesAreRows>
+  TE_DEVICE T& at(i64 row, i64 col) const {
+    const i64 index = !kSwizzled      ? row * row_stride + col * col_stride
+                      : kLinesAreRows ? swizzle(row, col, cols)
+                                      : swizzle(col, row, rows);
+    return static_cast<T*>(data)[index];
+  }
+};
+
+}  // namespace te

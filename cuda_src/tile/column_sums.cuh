@@ -1,0 +1,45 @@
+// The column sums of one strip, in a fixed order. tile/sum_strips.cu adds up the strips.
+#pragma once
+
+#include "common/convert.cuh"
+#include "tile/geometry.cuh"
+
+namespace te {
+
+template <class Cfg, int kParts>
+class ColumnSums {
+  using G = Geometry<Cfg>;
+
+ public:
+  struct alignas(kVectorBytes) Shared {
+    float sum[kParts][G::kDown][Cfg::kTileCols];
+  };
+
+  TE_DEVICE void add(int part, const Floats<kPatchCols>& v) {
+    TE_UNROLL
+    for (int c = 0; c < kPatchCols; ++c) sum_[part][c] += v[c];
+  }
+
+  // `sums` is [strips, kParts, cols].
+  TE_DEVICE void finish(Shared& shared, float* sums, i64 cols, const Strip<Cfg>& strip) const {
+    TE_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      narrow<float>(sum_[part]).store(&shared.sum[part][G::down()][G::col()]);
+    }
+    ptx::sync_block();
+    for (u32 i = threadIdx.x; i < kParts * Cfg::kTileCols; i += G::kThreads) {
+      const int part = i / Cfg::kTileCols, c = i % Cfg::kTileCols;
+      float total = 0;
+      TE_UNROLL
+      for (int down = 0; down < G::kDown; ++down) total += shared.sum[part][down][c];
+      const i64 col = strip.first.col + c;
+      if (col < cols && strip.tiles > 0)
+        sums[(i64{strip.index} * kParts + part) * cols + col] = total;
+    }
+  }
+
+ private:
+  Floats<kPatchCols> sum_[kParts]{};
+};
+
+}  // namespace te

@@ -1,0 +1,65 @@
+// How the work is cut. A block walks down a strip of tiles; each of its threads holds one patch of
+// the current tile in registers. A patch is kPatchRows x 8, so that its rows are wide accesses, and
+// so are its columns once it is transposed.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace te {
+
+constexpr int kPatchCols = 8;
+
+template <class Cfg>
+struct Geometry {
+  static constexpr int kAcross = Cfg::kTileCols / kPatchCols;  // patches in a tile's width
+  static constexpr int kDown = Cfg::kTileRows / Cfg::kPatchRows;
+  static constexpr int kThreads = kAcross * kDown;
+  static_assert(kThreads % kWarpSize == 0 && Cfg::kPatchRows % 4 == 0);
+
+  // This thread's patch, counted in patches and in elements from the tile's corner.
+  static TE_DEVICE int across() { return threadIdx.x % kAcross; }
+  static TE_DEVICE int down() { return threadIdx.x / kAcross; }
+  static TE_DEVICE int row() { return down() * Cfg::kPatchRows; }
+  static TE_DEVICE int col() { return across() * kPatchCols; }
+};
+
+template <class T, int kRows>
+struct Patch {
+  Pack<T, kPatchCols> row[kRows];
+};
+
+// The first element of a tile.
+struct Corner {
+  i64 row, col;
+};
+
+// Blocks take strips across the matrix first, so that those in flight read adjacent memory.
+struct Schedule {
+  i64 tiles_down;
+  u32 tiles_across;
+  u32 strip_tiles;
+  u32 band;
+  int backwards;  // start from the end, which is likelier to be in L2, and leave the start there
+};
+
+template <class Cfg>
+struct Strip {
+  u32 index;  // from the top
+  int tiles;
+  Corner first;
+
+  TE_DEVICE explicit Strip(const Schedule& schedule) {
+    const u32 block = schedule.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const u32 column = block / schedule.band;
+    index = column / schedule.tiles_across * schedule.band + block % schedule.band;
+    const i64 first_tile = i64{index} * schedule.strip_tiles;
+    tiles = lesser<i64>(schedule.strip_tiles, schedule.tiles_down - first_tile);
+    first = {first_tile * Cfg::kTileRows, i64{column % schedule.tiles_across} * Cfg::kTileCols};
+  }
+
+  TE_DEVICE Corner corner(int tile) const {
+    return {first.row + i64{tile} * Cfg::kTileRows, first.col};
+  }
+};
+
+}  // namespace te

@@ -1,0 +1,114 @@
+// Scaling policies take a patch from float32 values to the output type.
+//
+//   hold(v)                           what a thread keeps of each row, as it is computed
+//   offer(part, patch)                before the tile's first barrier
+//   settle(args, corner)              after it
+//   rowwise / colwise(part, patch)    the results
+#pragma once
+
+#include "tile/block_scaling.cuh"
+
+namespace te {
+
+enum class Scaling { kNone, kDelayed, kCurrent, kMxfp8, kBlock };
+
+struct TensorScaleArgs {
+  const float* source;  // the scale (kDelayed) or the amax (kCurrent)
+  float* inverse[2];    // either may be null
+};
+
+// One factor for all, or none: a row is finished as soon as it is computed.
+template <class Cfg, int kParts>
+class TensorScaling {
+ public:
+  using Element = typename Cfg::Output;
+  using Held = Patch<Element, Cfg::kPatchRows>;
+  struct Shared {};
+
+  template <class Args>
+  TE_DEVICE TensorScaling(const Args& args, Shared&) {
+    if constexpr (Cfg::kScaling != Scaling::kNone) {
+      factor_ = *args.tensor_scale.source;
+      if constexpr (Cfg::kScaling == Scaling::kCurrent) {
+        factor_ = scale_to_fit<Element>(factor_, args.scale_options, Format<float>::kMax).factor;
+      }
+      if (blockIdx.x == 0 && threadIdx.x < 2) {
+        if (float* inverse = args.tensor_scale.inverse[threadIdx.x]) *inverse = 1 / factor_;
+      }
+    }
+  }
+
+  TE_DEVICE Pack<Element, kPatchCols> hold(const Floats<kPatchCols>& v) const {
+    return narrow<Element>(Cfg::kScaling == Scaling::kNone ? v : v * factor_);
+  }
+
+  TE_DEVICE void offer(int, const Held&) {}
+  template <class Args>
+  TE_DEVICE void settle(const Args&, Corner) {}
+  TE_DEVICE Held rowwise(int, const Held& patch) const { return patch; }
+  TE_DEVICE Held colwise(int, const Held& patch) const { return patch; }
+
+ private:
+  float factor_ = 1;
+};
+
+// Values wait for their blocks' scales rounded to the input type, as they do in Transformer Engine.
+// So a fused call gives the bytes of the two separate ones, and a patch takes half the registers.
+template <class Cfg, int kParts, bool kRowwise, bool kColwise>
+class BlockScaling {
+  static constexpr bool kMicro = Cfg::kScaling == Scaling::kMxfp8;
+  struct Unused {};
+  using Result = Patch<typename Cfg::Output, Cfg::kPatchRows>;
+
+ public:
+  using Element = typename Cfg::Input;
+  using Held = Patch<Element, Cfg::kPatchRows>;
+  struct Shared {
+    Select<kRowwise, BlockScales<Cfg, Cfg::kBlockRows, Cfg::kBlockCols, kMicro>, Unused>
+        rowwise[kParts];
+    Select<kColwise, BlockScales<Cfg, Cfg::kBlockCols, Cfg::kBlockRows, kMicro>, Unused>
+        colwise[kParts];
+  };
+
+  template <class Args>
+  TE_DEVICE BlockScaling(const Args&, Shared& shared) : shared_(shared) {}
+
+  TE_DEVICE Pack<Element, kPatchCols> hold(const Floats<kPatchCols>& v) const {
+    return narrow<Element>(v);
+  }
+
+  TE_DEVICE void offer(int part, const Held& patch) {
+    if constexpr (kRowwise) shared_.rowwise[part].offer(patch);
+    if constexpr (kColwise) shared_.colwise[part].offer(patch);
+  }
+
+  template <class Args>
+  TE_DEVICE void settle(const Args& args, Corner corner) {
+    TE_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const bool last = part == kParts - 1;
+      if constexpr (kRowwise)
+        shared_.rowwise[part].settle(args, args.rowwise_scales, corner, part, last);
+      if constexpr (kColwise)
+        shared_.colwise[part].settle(args, args.colwise_scales, corner, part, last);
+    }
+    ptx::sync_block();
+  }
+
+  TE_DEVICE Result rowwise(int part, const Held& patch) const {
+    return shared_.rowwise[part].quantize(patch);
+  }
+  TE_DEVICE Result colwise(int part, const Held& patch) const {
+    return shared_.colwise[part].quantize(patch);
+  }
+
+ private:
+  Shared& shared_;
+};
+
+template <class Cfg, int kParts, bool kRowwise, bool kColwise>
+using ScalingFor =
+    Select<Cfg::kScaling == Scaling::kMxfp8 || Cfg::kScaling == Scaling::kBlock,
+           BlockScaling<Cfg, kParts, kRowwise, kColwise>, TensorScaling<Cfg, kParts>>;
+
+}  // namespace te

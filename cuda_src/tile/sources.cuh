@@ -1,0 +1,209 @@
+// Sources bring each thread its patch of every input, with zeros past the matrix's edges.
+//
+//   start(args)           requests the strip's first tiles
+//   await(tile)           after which row(input, r) gives that tile's patch
+//   advance(args, tile)   once no thread needs that tile, requests another in its place
+#pragma once
+
+#include "common/unaligned.cuh"
+#include "tile/geometry.cuh"
+
+namespace te {
+
+enum class Load {
+  kTma,       // whole tiles, through a ring in shared memory
+  kAligned,   // rows that start and end on pack boundaries
+  kShifted,   // contiguous rows at any address
+  kGathered,  // any strides
+};
+
+// Several axes of an array that together make a matrix's rows, or its columns. Innermost first.
+template <int kRank>
+struct Axes {
+  i64 extent[kRank];
+  i64 stride[kRank];
+
+  TE_DEVICE i64 offset(i64 index) const {
+    i64 sum = 0;
+    TE_UNROLL
+    for (int axis = 0; axis < kRank - 1; ++axis) {
+      sum += index % extent[axis] * stride[axis];
+      index /= extent[axis];
+    }
+    return sum + index * stride[kRank - 1];
+  }
+};
+
+// Loads straight into registers, one tile ahead.
+template <class Cfg, int kInputs>
+class RegisterSource {
+  using G = Geometry<Cfg>;
+  using T = typename Cfg::Input;
+  using Row = Pack<T, kPatchCols>;
+  using Rows = Patch<T, Cfg::kPatchRows>;
+
+ public:
+  struct Input {
+    const T* data;
+    Axes<Cfg::kRank> rows, cols;
+  };
+  struct Shared {};
+
+  template <class Args>
+  TE_DEVICE RegisterSource(const Args&, Shared&, const Strip<Cfg>& strip) : strip_(strip) {}
+
+  template <class Args>
+  TE_DEVICE void start(const Args& args) {
+    advance(args, -1);
+  }
+
+  TE_DEVICE void await(int) {}
+  TE_DEVICE Row row(int input, int r) const { return patch_[input].row[r]; }
+
+  template <class Args>
+  TE_DEVICE void advance(const Args& args, int tile) {
+    if (tile + 1 >= strip_.tiles) return;
+    const Corner corner = strip_.corner(tile + 1);
+    const i64 row = corner.row + G::row(), col = corner.col + G::col();
+    // How much of the patch is inside the matrix; either may be negative.
+    const int rows = lesser<i64>(args.rows - row, Cfg::kPatchRows);
+    const int cols = lesser<i64>(args.cols - col, 2 * kPatchCols);
+    TE_UNROLL
+    for (int i = 0; i < kInputs; ++i) {
+      const Input& input = args.inputs[i];
+      if constexpr (Cfg::kLoad == Load::kAligned) {
+        patch_[i] = load_aligned(input, row, col, cols > 0 ? rows : 0);
+      } else if (Cfg::kLoad == Load::kShifted && col > 0 && cols == 2 * kPatchCols) {
+        patch_[i] = load_shifted(input, row, col, rows);  // its over-read stays within the row
+      } else {
+        patch_[i] = gather(input, row, col, rows, cols);
+      }
+    }
+  }
+
+ private:
+  static TE_DEVICE Rows load_aligned(const Input& input, i64 row, i64 col, int rows) {
+    Rows patch{};
+    TE_UNROLL
+    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      const T* address = input.data + input.rows.offset(row + r) + col;
+      if (r < rows) patch.row[r] = Row::load(address);
+    }
+    return patch;
+  }
+
+  // Every load is issued before the first is used.
+  static TE_DEVICE Rows load_shifted(const Input& input, i64 row, i64 col, int rows) {
+    Window<Row> window[Cfg::kPatchRows]{};
+    int offset[Cfg::kPatchRows];
+    TE_UNROLL
+    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      const T* address = input.data + input.rows.offset(row + r) + col;
+      offset[r] = Window<Row>::misalignment(address);
+      if (r < rows) window[r] = Window<Row>::around(address);
+    }
+    Rows patch;
+    TE_UNROLL
+    for (int r = 0; r < Cfg::kPatchRows; ++r) patch.row[r] = window[r].extract(offset[r]);
+    return patch;
+  }
+
+  static TE_DEVICE Rows gather(const Input& input, i64 row, i64 col, int rows, int cols) {
+    i64 col_offset[kPatchCols];
+    TE_UNROLL
+    for (int c = 0; c < kPatchCols; ++c) {
+      col_offset[c] = Cfg::kLoad == Load::kGathered ? input.cols.offset(col + c) : col + c;
+    }
+    Rows patch{};
+    TE_UNROLL
+    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      const T* address = input.data + input.rows.offset(row + r);
+      TE_UNROLL
+      for (int c = 0; c < kPatchCols; ++c) {
+        patch.row[r].set(c, r < rows && c < cols ? address[col_offset[c]] : T{});
+      }
+    }
+    return patch;
+  }
+
+  const Strip<Cfg> strip_;
+  Rows patch_[kInputs];
+};
+
+template <class Cfg, int kInputs>
+class TmaSource;
+
+#if TE_HAS_TMA
+
+// Thread 0 keeps kStages tiles in flight. An mbarrier says when a stage is full; the kernel's own
+// block barrier says when it is free again.
+template <class Cfg, int kInputs>
+class TmaSource {
+  using G = Geometry<Cfg>;
+  using Row = Pack<typename Cfg::Input, kPatchCols>;
+
+ public:
+  using Input = TensorMap;
+  struct alignas(128) Shared {
+    Row stage[Cfg::kStages][kInputs][Cfg::kTileRows][G::kAcross];
+    u64 full[Cfg::kStages];
+  };
+
+  // Touches no global memory, so it can run while the grid ahead is finishing.
+  template <class Args>
+  TE_DEVICE TmaSource(const Args& args, Shared& shared, const Strip<Cfg>& strip)
+      : shared_(shared), strip_(strip) {
+    if (threadIdx.x == 0 && strip.tiles > 0) {
+      for (const TensorMap& map : args.inputs) ptx::tma_prefetch_map(&map);
+      for (u64& barrier : shared.full) ptx::mbarrier_init(&barrier, 1);
+      ptx::fence_async_proxy();
+    }
+    ptx::sync_block();
+  }
+
+  template <class Args>
+  TE_DEVICE void start(const Args& args) {
+    for (int tile = 0; tile < Cfg::kStages; ++tile) request(args, tile);
+  }
+
+  TE_DEVICE void await(u32 tile) {
+    stage_ = tile % Cfg::kStages;
+    while (!ptx::mbarrier_try_wait(&shared_.full[stage_], tile / Cfg::kStages % 2)) {
+    }
+  }
+
+  TE_DEVICE Row row(int input, int r) const {
+    return shared_.stage[stage_][input][G::row() + r][G::across()];
+  }
+
+  template <class Args>
+  TE_DEVICE void advance(const Args& args, int tile) {
+    request(args, tile + Cfg::kStages);
+  }
+
+ private:
+  template <class Args>
+  TE_DEVICE void request(const Args& args, int tile) {
+    if (threadIdx.x != 0 || tile >= strip_.tiles) return;
+    const u32 stage = u32(tile) % Cfg::kStages;
+    const Corner corner = strip_.corner(tile);
+    ptx::mbarrier_arrive_expecting(&shared_.full[stage], sizeof(shared_.stage[0]));
+    TE_UNROLL
+    for (int i = 0; i < kInputs; ++i) {
+      ptx::tma_load(shared_.stage[stage][i], &args.inputs[i], corner.row, corner.col,
+                    &shared_.full[stage], ptx::l2_policy<Cfg::kEvictFirst>());
+    }
+  }
+
+  Shared& shared_;
+  const Strip<Cfg> strip_;
+  u32 stage_;
+};
+
+#endif
+
+template <class Cfg, int kInputs>
+using SourceFor =
+    Select<Cfg::kLoad == Load::kTma, TmaSource<Cfg, kInputs>, RegisterSource<Cfg, kInputs>>;
+
+}  // namespace te

@@ -1,0 +1,156 @@
+// The tile kernel: every cast, transpose and activation is one instance of it.
+//
+//   source -> transform -+-> scaling -+-> rowwise sink
+//                        |            +-> colwise sink
+//                        +-> amax, column sums
+//
+// Cfg picks each stage, and a stage that is not asked for compiles to nothing. Each input is read
+// once. te_rtc/ops/tile builds the configuration and the arguments.
+#include "tile/column_sums.cuh"
+#include "tile/scaling.cuh"
+#include "tile/sinks.cuh"
+#include "tile/sources.cuh"
+#include "tile/transforms.cuh"
+
+namespace te {
+
+template <class Cfg>
+struct Tile {
+  using G = Geometry<Cfg>;
+  using Transform = typename Cfg::Transform;
+  static constexpr int kInputs = Transform::kInputs, kParts = Transform::kParts;
+  static constexpr bool kRowwise = Cfg::kRowwise != Store::kNone;
+  static constexpr bool kColwise = Cfg::kColwise != Store::kNone;
+
+  using Source = SourceFor<Cfg, kInputs>;
+  using Scaler = ScalingFor<Cfg, kParts, kRowwise, kColwise>;
+  using RowSink = Sink<Cfg, Cfg::kRowwise>;
+  using ColSink = Sink<Cfg, Cfg::kColwise>;
+  using Sums = ColumnSums<Cfg, kParts>;
+
+  // Whether rows are held just as they came; then they may be of any type, and keep their NaN bits.
+  static constexpr bool kHoldsInput =
+      kSame<Transform, Identity> && kSame<typename Scaler::Element, typename Cfg::Input>;
+  static constexpr bool kNeedsValues = !kHoldsInput || Cfg::kAmax || Cfg::kDbias;
+  static constexpr bool kStages = Cfg::kRowwise > Store::kDirect || Cfg::kColwise > Store::kDirect;
+
+  struct Args {
+    typename Source::Input inputs[kInputs];
+    typename RowSink::Output rowwise[kParts];
+    typename ColSink::Output colwise[kParts];
+    i64 rows, cols;  // of each input
+    Schedule schedule;
+    const float* noop;
+    TensorScaleArgs tensor_scale;
+    ScaleGrid rowwise_scales, colwise_scales;
+    ScaleOptions scale_options;
+    AmaxArgs amax;
+    float* column_sums;
+    ActivationOptions activation;
+  };
+
+  struct Shared {
+    union {
+      typename Source::Shared source;
+      Select<Cfg::kDbias, typename Sums::Shared, char> sums;  // once the strip has been read
+    };
+    RowSink rowwise[kParts];
+    ColSink colwise[kParts];
+    typename Scaler::Shared scaler;
+    typename Amax<G::kThreads>::Shared amax;
+  };
+  static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
+
+  // Row r of this thread's patch, whose first element is at (row, col), through the transform.
+  static TE_DEVICE void evaluate(const Args& args, const Source& source, const Transform& transform,
+                                 i64 row, i64 col, int r, Floats<kPatchCols> (&v)[kParts]) {
+    Floats<kPatchCols> x[kInputs];
+    TE_UNROLL
+    for (int i = 0; i < kInputs; ++i) x[i] = widen(source.row(i, r));
+    TE_UNROLL
+    for (int c = 0; c < kPatchCols; ++c) {
+      float in[kInputs], out[kParts];
+      TE_UNROLL
+      for (int i = 0; i < kInputs; ++i) in[i] = x[i][c];
+      transform.apply(in, out, r, c);
+      // Past the edges the inputs are zero, which is enough if the transform keeps them so.
+      const bool outside = Cfg::kMaskEdges && (row + r >= args.rows || col + c >= args.cols);
+      TE_UNROLL
+      for (int part = 0; part < kParts; ++part) v[part][c] = outside ? 0 : out[part];
+    }
+  }
+};
+
+template <class Cfg>
+__global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
+    tile(const __grid_constant__ typename Tile<Cfg>::Args args) {
+  using K = Tile<Cfg>;
+  using G = Geometry<Cfg>;
+  auto& shared = *static_cast<typename K::Shared*>(ptx::shared_memory());
+  const Strip<Cfg> strip(args.schedule);
+  typename K::Source source(args, shared.source, strip);
+
+  ptx::await_prior_grid();
+  ptx::admit_next_grid();
+  if (args.noop != nullptr && *args.noop == 1) return;
+
+  source.start(args);
+  typename K::Scaler scaler(args, shared.scaler);
+  typename K::Transform transform;
+  typename K::Sums sums;
+  Amax<G::kThreads> amax;
+
+#pragma unroll 1
+  for (int t = 0; t < strip.tiles; ++t) {
+    const Corner corner = strip.corner(t);
+    const i64 row = corner.row + G::row(), col = corner.col + G::col();
+    transform.begin(args, row, col);
+    source.await(t);
+
+    typename K::Scaler::Held held[K::kParts];
+    TE_UNROLL
+    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      if constexpr (K::kHoldsInput) held[0].row[r] = source.row(0, r);
+      if constexpr (K::kNeedsValues) {
+        Floats<kPatchCols> v[K::kParts];
+        K::evaluate(args, source, transform, row, col, r, v);
+        TE_UNROLL
+        for (int part = 0; part < K::kParts; ++part) {
+          if constexpr (Cfg::kAmax) amax.add(v[part]);
+          if constexpr (Cfg::kDbias) sums.add(part, v[part]);
+          if constexpr (!K::kHoldsInput) held[part].row[r] = scaler.hold(v[part]);
+        }
+      }
+    }
+    TE_UNROLL
+    for (int part = 0; part < K::kParts; ++part) scaler.offer(part, held[part]);
+    K::RowSink::reclaim();
+    K::ColSink::reclaim();
+    ptx::sync_block();  // this tile's inputs and the last one's results have left shared memory
+
+    source.advance(args, t);
+    scaler.settle(args, corner);
+    TE_UNROLL
+    for (int part = 0; part < K::kParts; ++part) {
+      if constexpr (K::kRowwise) {
+        shared.rowwise[part].stage(args.rowwise[part], corner, scaler.rowwise(part, held[part]));
+      }
+      if constexpr (K::kColwise) {
+        shared.colwise[part].stage(args.colwise[part], corner, scaler.colwise(part, held[part]));
+      }
+    }
+    if constexpr (K::kStages || Cfg::kBlockCols > 1) ptx::sync_block();
+    TE_UNROLL
+    for (int part = 0; part < K::kParts; ++part) {
+      shared.rowwise[part].flush(args.rowwise[part], corner);
+      shared.colwise[part].flush(args.colwise[part], corner);
+    }
+  }
+
+  if constexpr (Cfg::kDbias) sums.finish(shared.sums, args.column_sums, args.cols, strip);
+  if constexpr (Cfg::kAmax) amax.finish(shared.amax, args.amax);
+  K::RowSink::reclaim();  // shared memory must outlive the stores that read it
+  K::ColSink::reclaim();
+}
+
+}  // namespace te

@@ -1,0 +1,164 @@
+"""The back half of every fused operator: where a matrix of float32 values goes.
+
+An operator says what the values are. This gives it the specs, the reference and the plan for
+storing them plain or under any recipe, with amax and dbias.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from te_rtc.core.dtypes import DType, float32
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.plan import Plan, Zero
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.quantizers import Recipe
+from te_rtc.core.spec import HostArray, HostArrays, Shape, Spec, Specs, require_scalar
+from te_rtc.ops.cast import numerics
+from te_rtc.ops.cast.scale_layout import ScaleLayout
+from te_rtc.ops.tile import Amax, Matrix, ScaleGrid, TileJob, Values, plan_job
+
+PARTS = ("data", "scale_inv", "colwise_data", "colwise_scale_inv", "amax")  # of a te.Quantized
+_SCALAR = Spec((1,), float32)
+
+
+@dataclass(frozen=True)
+class Sinks:
+    """Reads the optional inputs `scale` and `noop`; writes PARTS and `dbias`."""
+
+    recipe: Recipe | None  # None stores the values as `data`, in `dtype`
+    shape: Shape
+    split: int  # how many leading axes are rows
+    dtype: DType  # of the operator's input
+    dbias: bool = False
+
+    @property
+    def _matrix(self) -> tuple[int, int]:
+        return math.prod(self.shape[: self.split]), math.prod(self.shape[self.split :])
+
+    def _directions(self, recipe: Recipe) -> dict[str, ScaleLayout]:
+        """The prefix of each copy that the recipe asks for, and its layout if it has blocks."""
+        wanted = {"": recipe.rowwise, "colwise_": recipe.colwise}
+        return {p: ScaleLayout(recipe, *self._matrix, bool(p)) for p, on in wanted.items() if on}
+
+    def outputs(self, args: Specs) -> Specs:
+        for name in {"scale", "noop"} & args.keys():
+            require_scalar(name, args[name])
+        recipe, shape = self.recipe, self.shape
+        specs = self._quantized(recipe, args) if recipe else {"data": Spec(shape, self.dtype)}
+        for name in args.keys() & set(PARTS) - specs.keys():
+            raise ValueError(
+                f"out has {name}, which this quantizer does not write; it writes {', '.join(specs)}"
+            )
+        if self.dbias:
+            specs["dbias"] = Spec(shape[self.split :], self.dtype)
+        return specs
+
+    def _quantized(self, recipe: Recipe, args: Specs) -> dict[str, Spec]:
+        specs, turned = {}, self.shape[self.split :] + self.shape[: self.split]
+        for prefix, layout in self._directions(recipe).items():
+            shape = turned if prefix and recipe.transposes else self.shape
+            specs[f"{prefix}data"] = Spec(shape, recipe.dtype)
+            specs[f"{prefix}scale_inv"] = layout.spec if recipe.block else _SCALAR
+        if recipe.block is None:
+            specs["amax"] = _SCALAR
+            if recipe.layout == "both" and "colwise_scale_inv" not in args:
+                del specs["colwise_scale_inv"]  # the two copies share one
+        return specs
+
+    def reference(self, values: HostArray, args: HostArrays) -> HostArrays:
+        specs = self.outputs({n: _SCALAR for n in args if n in PARTS})
+        if "noop" in args and args["noop"].item() == 1:
+            blank = {n: np.zeros(s.nbytes, np.uint8).view(s.dtype.numpy) for n, s in specs.items()}
+            return {n: args.get(n, blank[n]).reshape(spec.shape) for n, spec in specs.items()}
+        matrix = values.astype(np.float32).reshape(self._matrix)
+        if self.recipe is None:
+            results = {"data": matrix.astype(self.dtype.numpy)}
+        elif self.recipe.block:
+            results = self._block_scaled(self.recipe, matrix)
+        else:
+            results = _tensor_scaled(self.recipe, matrix, args)
+        if self.dbias:
+            results["dbias"] = matrix.sum(0, np.float64).astype(np.float32).astype(self.dtype.numpy)
+        return {name: results[name].reshape(spec.shape) for name, spec in specs.items()}
+
+    def _block_scaled(self, recipe: Recipe, matrix: HostArray) -> dict[str, HostArray]:
+        matrix = matrix.astype(self.dtype.numpy).astype(np.float32)
+        results = {}
+        for prefix, layout in self._directions(recipe).items():
+            largest = numerics.block_amax(matrix, layout.block)
+            if recipe.scaling == "mxfp8":
+                scale, inverse = numerics.microscale(largest, recipe.dtype)
+            else:
+                scale = numerics.scale_to_fit(largest, recipe, self.dtype.max)
+                inverse = 1 / scale
+            scaled = matrix * numerics.spread(scale, layout.block, matrix.shape)
+            data = numerics.saturate(scaled, recipe.dtype)
+            results[f"{prefix}data"] = data.T if prefix and recipe.transposes else data
+            results[f"{prefix}scale_inv"] = layout.store(inverse)
+        return results
+
+    def plan(self, gpu: Gpu, values: Values, args: Specs) -> Plan:
+        recipe, outputs = self.recipe, self.outputs(args)
+        specs = {**outputs, **args}
+
+        def pointer(name: str) -> Pointer | None:
+            return Pointer(name) if name in specs else None
+
+        def target(name: str, split: int) -> Matrix | None:
+            return Matrix.of(name, specs[name], split) if name in specs else None
+
+        turned = recipe is None or recipe.transposes
+        job = TileJob(
+            values,
+            rowwise=target("data", self.split),
+            colwise=target("colwise_data", len(self.shape) - self.split if turned else self.split),
+            recipe=recipe,
+            dbias=pointer("dbias"),
+            noop=pointer("noop"),
+        )
+        plan = Plan()
+        if job.noop:  # a skipped call must not hand out uninitialised memory
+            fresh = (name for name in outputs if name not in args and specs[name].size)
+            plan = Plan(tuple(Zero(Pointer(name), specs[name].nbytes) for name in fresh))
+        if recipe is None:
+            return plan + plan_job(gpu, job)
+        if recipe.block:
+            return plan + self._plan_blocks(gpu, recipe, job, specs)
+
+        job = replace(job, scale_inverses=(pointer("scale_inv"), pointer("colwise_scale_inv")))
+        amax = Pointer("amax")
+        if recipe.scaling == "delayed":
+            job = replace(job, scale_source=Pointer("scale"), amax=Amax(amax, "amax" in args))
+            return plan + plan_job(gpu, job)
+        measure = TileJob(values, amax=Amax(amax, accumulate=False), noop=job.noop)
+        return plan + plan_job(gpu, measure) + plan_job(gpu, replace(job, scale_source=amax))
+
+    def _plan_blocks(self, gpu: Gpu, recipe: Recipe, job: TileJob, specs: Specs) -> Plan:
+        grids: dict[str, ScaleGrid] = {
+            prefix: layout.addressed(f"{prefix}scale_inv", specs[f"{prefix}scale_inv"])
+            for prefix, layout in self._directions(recipe).items()
+        }
+        job = replace(job, rowwise_scales=grids.get(""), colwise_scales=grids.get("colwise_"))
+        values = job.values
+        if values.parts == 1 or all(values.part_cols % g.block[1] == 0 for g in grids.values()):
+            return plan_job(gpu, job)
+        # A block would straddle two parts, which no one tile holds. Blocks are scaled from values
+        # rounded to the input type, so a stop in memory changes no byte.
+        scratch = {"unquantized": Spec(self._matrix, self.dtype)}
+        plain = Matrix.dense("unquantized", self.dtype, *self._matrix)
+        store = plan_job(gpu, TileJob(values, plain, dbias=job.dbias))
+        cast = plan_job(gpu, replace(job, values=Values((plain,)), dbias=None))
+        return Plan(scratch=scratch) + store + cast
+
+
+def _tensor_scaled(recipe: Recipe, matrix: HostArray, args: HostArrays) -> dict[str, HostArray]:
+    amax = numerics.amax(matrix)
+    if recipe.scaling == "current":
+        scale = numerics.scale_to_fit(amax, recipe, float32.max)
+    else:
+        scale = args["scale"].reshape(())
+        amax = np.maximum(amax, args.get("amax", amax))
+    data, inverse = numerics.saturate(matrix * scale, recipe.dtype), np.asarray(1 / scale)
+    return dict(zip(PARTS, (data, inverse, data.T, inverse, amax), strict=True))

@@ -1,0 +1,81 @@
+"""The tile kernel's compile-time configuration. It never depends on the number of rows."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from te_rtc.core.dtypes import DType
+from te_rtc.core.kernel import CudaType
+
+PATCH_COLS = 8
+
+
+class Load(Enum):
+    TMA = auto()
+    ALIGNED = auto()
+    SHIFTED = auto()
+    GATHERED = auto()
+
+
+class Store(Enum):
+    NONE = auto()
+    DIRECT = auto()
+    TMA = auto()
+    STAGED = auto()
+    TRANSPOSED = auto()
+
+
+class Scaling(Enum):
+    NONE = auto()
+    DELAYED = auto()
+    CURRENT = auto()
+    MXFP8 = auto()
+    BLOCK = auto()
+
+
+@dataclass(frozen=True)
+class TileConfig:
+    """Cfg of cuda_src/tile/tile.cu."""
+
+    input: DType
+    output: DType
+    transform: CudaType
+    mask_edges: bool
+    load: Load
+    rank: int  # the most axes that make an input's rows or columns
+    rowwise: Store
+    colwise: Store
+    scaling: Scaling
+    block_rows: int
+    block_cols: int
+    swizzled: bool
+    amax: bool
+    dbias: bool
+    tile_rows: int
+    tile_cols: int
+    patch_rows: int
+    stages: int
+    evict_first: bool
+    min_blocks: int = 1  # to an SM
+    shared_bytes: int = 0
+
+    @property
+    def threads(self) -> int:
+        return self.tile_rows // self.patch_rows * (self.tile_cols // PATCH_COLS)
+
+    def with_shared_bytes(self, inputs: int, parts: int) -> "TileConfig":
+        """An upper bound on Tile::Shared, which the kernel checks as it compiles."""
+        rows, cols = self.tile_rows, self.tile_cols
+        down, across = rows // self.patch_rows, cols // PATCH_COLS
+        ring = self.stages * inputs * rows * cols * self.input.size * (self.load is Load.TMA)
+        sums = parts * down * cols * 4 * self.dbias
+        staged = sum(s not in (Store.NONE, Store.DIRECT) for s in (self.rowwise, self.colwise))
+        boxes = staged * rows * cols * self.output.size
+        cells = 0
+        if self.block_rows > 1:
+            cells = 2 * 5 * self.threads // 32
+        elif self.block_cols > 1:
+            cells += across * (rows + 4) * (self.rowwise is not Store.NONE)
+            cells += down * (cols + 4) * (self.colwise is not Store.NONE)
+        small_members = 512
+        total = max(ring, sums) + parts * (boxes + 4 * cells) + small_members
+        return replace(self, shared_bytes=total)

@@ -1,0 +1,87 @@
+"""What one launch of the tile kernel is asked to compute."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.quantizers import Recipe
+from te_rtc.ops.tile.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Values:
+    """A matrix of float32 values that exists only in registers: a transform of the inputs."""
+
+    inputs: tuple[Matrix, ...]  # of one shape and dtype
+    transform: str = "Identity"  # a type of cuda_src/tile/transforms.cuh
+    parts: int = 1  # results of each input's shape, which lie side by side
+    activation: tuple[float, float, float] = (0.0, 0.0, 0.0)  # alpha, limit, offset
+    keeps_zero: bool = True  # whether zero inputs give zero, as they must past the edges
+
+    @property
+    def rows(self) -> int:
+        return self.inputs[0].rows
+
+    @property
+    def part_cols(self) -> int:
+        return self.inputs[0].cols
+
+    @property
+    def cols(self) -> int:
+        return self.parts * self.part_cols
+
+
+class ScaleGrid(NamedTuple):
+    """One scale for each block, in the values' orientation; extents include any padding."""
+
+    pointer: Pointer
+    block: tuple[int, int]
+    shape: tuple[int, int]
+    strides: tuple[int, int] | None  # None for cuBLASLt's swizzle
+
+
+class Amax(NamedTuple):
+    pointer: Pointer
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class TileJob:
+    """Targets have contiguous rows. One that is larger than the values is filled with zeros."""
+
+    values: Values
+    rowwise: Matrix | None = None
+    colwise: Matrix | None = None
+    recipe: Recipe | None = None  # None converts without scaling
+    scale_source: Pointer | None = None  # the scale (delayed) or the amax (current)
+    scale_inverses: tuple[Pointer | None, Pointer | None] = (None, None)
+    rowwise_scales: ScaleGrid | None = None  # with no recipe, the scales that the transform reads
+    colwise_scales: ScaleGrid | None = None
+    amax: Amax | None = None
+    dbias: Pointer | None = None
+    noop: Pointer | None = None
+
+    @property
+    def transposes(self) -> bool:
+        """Whether `colwise` holds the transpose."""
+        return self.recipe is None or self.recipe.transposes
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        return self.recipe.block if self.recipe else None
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The rows, and the columns of one part, that tiles must cover."""
+        shapes = [(self.values.rows, self.values.cols)]
+        if self.rowwise:
+            shapes.append((self.rowwise.rows, self.rowwise.cols))
+        if self.colwise and self.transposes:
+            shapes.append((self.colwise.cols, self.colwise.rows))
+        for grid in filter(None, (self.rowwise_scales, self.colwise_scales) if self.block else ()):
+            rows, cols = (
+                (n - 1) * size + 1 for n, size in zip(grid.shape, grid.block, strict=True)
+            )
+            shapes.append((rows, cols))
+        rows, cols = map(max, zip(*shapes, strict=True))
+        return rows, cols - (self.values.parts - 1) * self.values.part_cols

@@ -1,0 +1,172 @@
+"""Turns a job into launches: the grid, and the argument struct of cuda_src/tile/tile.cu."""
+
+from dataclasses import dataclass, replace
+
+from te_rtc.core.dtypes import DType, float32
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.plan import TALLY, Argument, Launch, Plan, TensorMap, f32, i32, i64
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Spec, ceil_div, round_up
+from te_rtc.ops.tile import tuning as tuner
+from te_rtc.ops.tile.config import Load, Store, TileConfig
+from te_rtc.ops.tile.job import ScaleGrid, TileJob, Values
+from te_rtc.ops.tile.matrix import Axis, Matrix
+
+_STRIP_SUMS = "strip_sums"
+_LEAST_DBIAS_STRIP = 128  # rows; keeps the partial sums under 2% of a 16-bit input
+
+
+def copy(gpu: Gpu, source: Matrix, target: Matrix, transposed: bool = False) -> Plan:
+    """Writes `source`, or its transpose, into the top left of `target`, whose rest becomes zero.
+
+    A smaller target takes what fits. Floats are converted if the dtypes differ.
+    """
+    values = Values((source,))
+    if 0 in (target.rows, target.cols):
+        return Plan()
+    return plan_job(gpu, TileJob(values, colwise=target) if transposed else TileJob(values, target))
+
+
+def plan_job(gpu: Gpu, job: TileJob) -> Plan:
+    job = _along_memory(job)
+    tuning = tuner.choose(gpu, job)
+    config = tuner.configure(gpu, job, tuning)
+    if tuning.flatten:
+        job = _flattened(job, config.tile_cols)
+
+    rows, cols = job.extent
+    across = max(1, ceil_div(cols, config.tile_cols))
+    down = ceil_div(rows, config.tile_rows) if cols > 0 else 0
+    # Long strips amortise a block's start; short ones keep every SM busy to the end.
+    resident = gpu.sms * config.min_blocks
+    strip_tiles = min(
+        tuning.strip_rows // config.tile_rows, ceil_div(down * across, tuning.waves * resident)
+    )
+    least = _LEAST_DBIAS_STRIP // config.tile_rows if job.dbias else 1
+    strip_tiles = max(strip_tiles, least, 1)
+    strips = ceil_div(down, strip_tiles)
+    backwards = not (job.rowwise or job.colwise)  # a pass for amax alone: the cast follows
+    schedule = i64(down), i32(across), i32(strip_tiles), i32(tuning.band), i32(backwards)
+
+    # An empty matrix still takes one block, which writes amax and the inverse scale.
+    blocks = max(1, round_up(strips, tuning.band) * across)
+    args = _arguments(job, config, schedule)
+    kernel = Kernel("tile/tile.cu", "tile", config)
+    plan = Plan((Launch(kernel, blocks, config.threads, args, config.shared_bytes),))
+    if job.dbias:
+        plan += _sum_strips(strips, job.values.cols, job.dbias, job.values.inputs[0].dtype)
+    return plan
+
+
+def _along_memory(job: TileJob) -> TileJob:
+    """Reads transposed views the way they lie, where the two sinks can simply trade places."""
+    values = job.values
+    if job.dbias or job.rowwise_scales or job.colwise_scales or values.parts > 1:
+        return job
+    if not all(m.T.has_contiguous_rows and not m.has_contiguous_rows for m in values.inputs):
+        return job
+    turned = replace(values, inputs=tuple(matrix.T for matrix in values.inputs))
+    return replace(job, values=turned, rowwise=job.colwise, colwise=job.rowwise)
+
+
+def _flattened(job: TileJob, cols: int) -> TileJob:
+    """Where rows mean nothing, makes the matrix one tile wide: each tile is then contiguous."""
+    values, grid = job.values, job.rowwise_scales
+    matrices = (*values.inputs, *filter(None, [job.rowwise]))
+    size = values.rows * values.cols
+    if job.colwise or job.dbias or size == 0 or size % cols:
+        return job
+    if any((m.rows, m.cols, m.pitch) != (values.rows, values.cols, values.cols) for m in matrices):
+        return job
+    if grid and grid.strides != (0, 0):
+        width = grid.block[1]
+        per_row, rest = divmod(values.cols, width)
+        if rest or grid[1:] != ((1, width), (values.rows, per_row), (per_row, 1)):
+            return job
+        grid = grid._replace(shape=(size // cols, cols // width), strides=(cols // width, 1))
+    return replace(
+        job,
+        values=replace(values, inputs=tuple(matrix.reshaped(cols) for matrix in values.inputs)),
+        rowwise=job.rowwise and job.rowwise.reshaped(cols),
+        rowwise_scales=grid,
+    )
+
+
+def _arguments(job: TileJob, config: TileConfig, schedule: Argument) -> tuple[Argument, ...]:
+    values, recipe, amax = job.values, job.recipe, job.amax
+    return (
+        tuple(_input(matrix, config) for matrix in values.inputs),
+        _outputs(job.rowwise, config.rowwise, values.parts, config),
+        _outputs(job.colwise, config.colwise, values.parts, config),
+        i64(values.rows),
+        i64(values.part_cols),
+        schedule,
+        job.noop,
+        (job.scale_source, job.scale_inverses),
+        _scale_grid(job.rowwise_scales),
+        _scale_grid(job.colwise_scales),
+        (f32(recipe.epsilon if recipe else 0), i32(recipe.power_of_two if recipe else 0)),
+        (amax.pointer, None if amax.accumulate else TALLY) if amax else (None, None),
+        Pointer(_STRIP_SUMS) if job.dbias else None,
+        tuple(map(f32, values.activation)),
+    )
+
+
+def _tensor_map(matrix: Matrix, config: TileConfig) -> TensorMap:
+    pitch = matrix.row_axes[0].stride * matrix.dtype.size
+    box = config.tile_rows, config.tile_cols
+    return TensorMap(matrix.pointer, matrix.dtype, (matrix.rows, matrix.cols), pitch, box)
+
+
+def _input(matrix: Matrix, config: TileConfig) -> Argument:
+    def axes(given: tuple[Axis, ...]) -> Argument:
+        padded = given + (Axis(1, 0),) * (config.rank - len(given))
+        return (*(i64(max(1, a.extent)) for a in padded), *(i64(a.stride) for a in padded))
+
+    if config.load is Load.TMA:
+        return _tensor_map(matrix, config)
+    return matrix.pointer, axes(matrix.row_axes), axes(matrix.col_axes)
+
+
+def _outputs(target: Matrix | None, store: Store, parts: int, config: TileConfig) -> Argument:
+    def output(part: Matrix) -> Argument:
+        if store is Store.TMA:
+            return _tensor_map(part, config)
+        size = part.dtype.size
+        pitch = part.row_axes[0].stride
+        return part.pointer, i64(part.rows), i64(part.cols * size), i64(pitch * size)
+
+    if target is None:
+        return ((None, i64(0), i64(0), i64(0)),) * parts
+    if store is Store.TRANSPOSED:
+        return tuple(output(part.T) for part in target.T.side_by_side(parts))
+    return tuple(map(output, target.side_by_side(parts)))
+
+
+def _scale_grid(grid: ScaleGrid | None) -> Argument:
+    if grid is None:
+        return None, *(i64(0),) * 4
+    return grid.pointer, *map(i64, grid.shape + (grid.strides or (0, 0)))
+
+
+@dataclass(frozen=True)
+class SumStripsConfig:
+    """Cfg of cuda_src/tile/sum_strips.cu."""
+
+    output: DType
+    cols: int = 32
+    lanes: int = 8
+
+
+def _sum_strips(strips: int, cols: int, total: Pointer, dtype: DType) -> Plan:
+    config = SumStripsConfig(dtype)
+    threads = config.cols * config.lanes
+    launch = Launch(
+        Kernel("tile/sum_strips.cu", "sum_strips", config),
+        blocks=max(1, ceil_div(cols, config.cols)),
+        threads=threads,
+        args=(Pointer(_STRIP_SUMS), total, i64(strips), i64(cols)),
+        shared_bytes=threads * float32.size,
+    )
+    return Plan((launch,), {_STRIP_SUMS: Spec((strips, cols), float32)})
