@@ -6,9 +6,11 @@ from enum import IntEnum
 
 import numpy as np
 
+from te_rtc.core.matmul import BETA_OFFSET, WORKSPACE_ALIGN, Matmul, bias_dtype
 from te_rtc.core.plan import TALLY, Launch, Zero
 from tests.emulator import KernelError
 from tests.emulator.launch import run_launch
+from tests.emulator.matmul import run_matmul
 from tests.emulator.memory import Buffer, Memory, allocate
 
 
@@ -44,7 +46,7 @@ def run_plan(plan, gpu, arrays, outputs):
     """
     fresh = {name: spec for name, spec in outputs.items() if name not in arrays}
     buffers = [Buffer(name, array, writable=name in outputs) for name, array in arrays.items()]
-    for name, spec in {**fresh, **plan.scratch}.items():
+    for name, spec in {**fresh, **_used_scratch(plan)}.items():
         buffers.append(Buffer(name, allocate(spec.shape, spec.dtype.numpy), True, poisoned=True))
     results = {buffer.name: buffer.array for buffer in buffers if buffer.name in outputs}
     buffers.append(Buffer(TALLY.buffer, np.zeros(1, np.uint64), writable=True))
@@ -58,6 +60,17 @@ def run_plan(plan, gpu, arrays, outputs):
     return results
 
 
+def _used_scratch(plan):
+    """All but cuBLASLt's workspaces, which NumPy does not need and which are slow to poison."""
+    products = [step for step in plan.steps if isinstance(step, Matmul)]
+    for step in products:
+        needed = step.workspace.offset + step.workspace_bytes + WORKSPACE_ALIGN
+        if plan.scratch[step.workspace.buffer].nbytes < needed:
+            raise KernelError(f"{step.workspace} has fewer than {needed} bytes")
+    unused = {step.workspace.buffer for step in products}
+    return {name: spec for name, spec in plan.scratch.items() if name not in unused}
+
+
 def _run(plan, gpu, buffers, names, trial):
     memory = Memory(buffers, trial.poison, trial.at_end)
     for step in plan.steps:
@@ -66,17 +79,25 @@ def _run(plan, gpu, buffers, names, trial):
             if tally := memory.read(TALLY.buffer).item():
                 raise KernelError(f"{step.kernel.name} left the tally at {tally:#x}, in {trial}")
         elif isinstance(step, Zero):
-            room = {b.name: b.array.nbytes for b in buffers if b.writable}.get(step.target.buffer)
-            if room is None or not 0 <= step.target.offset <= room - step.nbytes <= room:
-                raise KernelError(f"{step} is not within an output or scratch")
+            memory.require(step.target, step.nbytes, write=True)
             ctypes.memset(memory.address(step.target), 0, step.nbytes)
         else:
-            from tests.emulator.matmul import run_matmul
-
+            _require_operands(step, memory)
             run_matmul(step, memory.addresses)
     for region in memory.regions:
         region.check()
     return {name: memory.read(name) for name in names}
+
+
+def _require_operands(step, memory):
+    """NumPy would not survive a guard page, so a product's bounds are checked beforehand."""
+    for factor, rows in ((step.a, step.m), (step.b, step.n)):
+        lines, length = (rows, step.k) if factor.k_contiguous else (step.k, rows)
+        memory.require(factor.pointer, ((lines - 1) * factor.pitch + length) * factor.dtype.size)
+        memory.require(factor.scale, 4)
+    memory.require(step.alpha, BETA_OFFSET + 4)
+    memory.require(step.bias, step.n * bias_dtype(step.a.dtype, step.dtype).size)
+    memory.require(step.d, step.m * step.n * step.dtype.size, write=True)
 
 
 def _require_agreement(name, dtype, runs):

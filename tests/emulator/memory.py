@@ -25,6 +25,11 @@ class Buffer:
     writable: bool
     poisoned: bool = False
 
+    @property
+    def span(self):
+        """The offsets of its first byte and of the one after its last."""
+        return tuple(end - self.array.ctypes.data for end in byte_bounds(self.array))
+
 
 def _bits(array):
     return array.view(f"u{array.itemsize}")
@@ -92,7 +97,7 @@ def locate(regions, address):
     for region in regions:
         for buffer in region.buffers:
             offset = address - region.address(buffer)
-            low, high = (end - buffer.array.ctypes.data for end in byte_bounds(buffer.array))
+            low, high = buffer.span
             text = f"at byte {offset} of {buffer.name}, which spans [{low}, {high})"
             places.append((max(low - offset, offset - high + 1), text))
     distance, text = min(places, default=(GUARD_BYTES, ""))
@@ -127,6 +132,17 @@ class Memory:
         if pointer.buffer not in self.addresses:
             raise KernelError(f"the plan names {pointer.buffer}, which the call does not have")
         return self.addresses[pointer.buffer] + pointer.offset
+
+    def require(self, pointer, nbytes, write=False):
+        """Raises unless the bytes lie within the pointer's buffer. None stands for no access."""
+        if pointer is None or nbytes == 0:
+            return
+        _, buffer = self._homes.get(pointer.buffer, (None, None))
+        low, high = buffer.span if buffer else (0, 0)
+        if not low <= pointer.offset <= pointer.offset + nbytes <= high:
+            raise KernelError(f"{nbytes} bytes at {pointer} are out of bounds [{low}, {high})")
+        if write and not buffer.writable:
+            raise KernelError(f"write to an input at {pointer}")
 
     def read(self, name):
         region, buffer = self._homes[name]

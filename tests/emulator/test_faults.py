@@ -1,5 +1,6 @@
 """The emulator passes two right kernels, and names each fault that is planted in them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from te_rtc.core.dtypes import float32
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.core.kernel import Kernel
+from te_rtc.core.matmul import WORKSPACE_ALIGN, Factor, Matmul
 from te_rtc.core.plan import TALLY, Launch, Plan, TensorMap, Zero, i32
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import Spec
@@ -122,6 +124,30 @@ def test_tma_fault_is_caught(fault):
     np.testing.assert_array_equal(increment()["y"], MATRIX + 1)
 
 
+def test_python_threads_may_launch_at_once():
+    def attempt(fault):
+        try:
+            return reverse(fault)["y"].tolist()
+        except KernelError:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(attempt, ["none", "read_past_end"] * 8))
+    assert results == [REVERSED.tolist(), None] * 8
+
+
+def test_product_past_its_operand_is_refused():
+    def product(rows):
+        x = Factor(Pointer("x"), float32, k_contiguous=True, pitch=60, align=16)
+        step = Matmul(rows, 4, 60, x, x, Pointer("d"), float32, Pointer("workspace"), 0)
+        plan = Plan((step,), {"workspace": Spec((WORKSPACE_ALIGN,), float32)})
+        return run_plan(plan, HOPPER, {"x": MATRIX}, {"d": Spec((rows, 4), float32)})["d"]
+
+    np.testing.assert_array_equal(product(4), MATRIX @ MATRIX.T)
+    with pytest.raises(KernelError, match="out of bounds"):
+        product(5)
+
+
 def test_endless_loop_is_stopped(monkeypatch):
     monkeypatch.setattr(launch, "TIME_LIMIT", 0.1)
     with pytest.raises(KernelError, match="still running after 100 ms"):
@@ -151,8 +177,8 @@ def test_report_names_the_source_line(fault, text):
         ({"gpu": ARCHITECTURES[89], "shared_bytes": 100 << 10}, "shared memory, not 102400"),
         ({"args": (Pointer("x"),)}, "takes 48 bytes of arguments, not 8"),
         ({"args": (Pointer("z"),)}, "names z, which the call does not have"),
-        ({"clear": Zero(Pointer("scratch", 1), 4)}, "not within an output or scratch"),
-        ({"clear": Zero(Pointer("x"), 4)}, "not within an output or scratch"),
+        ({"clear": Zero(Pointer("scratch", 1), 4)}, "out of bounds"),
+        ({"clear": Zero(Pointer("x"), 4)}, "write to an input"),
     ],
 )
 def test_bad_step_is_refused(changes, message):
