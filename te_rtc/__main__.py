@@ -1,0 +1,3 @@
+from te_rtc.cli import main
+
+main()
