@@ -57,7 +57,8 @@ def main() -> None:
         wheel = build(folder / "dist")
         check_contents(wheel)
         check_install(wheel.as_uri(), folder / "from-wheel")
-        check_install(f"git+{ROOT.as_uri()}", folder / "from-git")
+        url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older pips want a host
+        check_install(url, folder / "from-git")
 
 
 if __name__ == "__main__":
