@@ -1,0 +1,118 @@
+"""The benchmark's cases as operators, and the tunings that each can take. Needs no GPU."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+from unittest import mock
+
+import te_rtc as te
+from scripts.benchmarks.cases import extents
+from te_rtc.core.dtypes import bfloat16, e4m3, float32
+from te_rtc.core.errors import CudaError
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.quantizers import recipe, recipe_of
+from te_rtc.core.spec import Spec
+from te_rtc.interop.kind import Call
+from te_rtc.ops.activation import Backward, Forward
+from te_rtc.ops.cast import Dequantize, Quantize, Transpose
+from te_rtc.ops.tile import TileJob
+from te_rtc.ops.tile import tuning as tuner
+from te_rtc.ops.tile.config import Store
+from te_rtc.ops.tile.tuning import Tuning
+from te_rtc.runtime.compiler import compile_kernel
+
+# Tile rows, tile columns, patch rows.
+GEOMETRIES = (
+    (32, 128, 4),
+    (32, 256, 4),
+    (32, 256, 8),
+    (64, 128, 4),
+    (64, 128, 8),
+    (64, 256, 8),
+    (128, 64, 8),
+    (128, 128, 4),
+    (128, 128, 8),
+    (128, 128, 16),
+)
+KNOBS: dict[str, tuple[Any, ...]] = {
+    "stages": (0, 1, 2, 3, 4),
+    "store": (Store.TMA, Store.DIRECT, Store.STAGED),
+    "strip_rows": (32, 128, 256, 512, 2048, 1 << 20),
+    "waves": (1, 2, 4, 16),
+    "evict_first": (False, True),
+    "registers": (48, 64, 80, 128),
+    "band": (1, 4, 16),
+    "flatten": (False, True),
+}
+
+
+def call_of(case: str, shape: str) -> Call:
+    rows, cols = extents(shape)
+    cols -= cols % 2 * ("glu" in case)
+    x, half = Spec((rows, cols), bfloat16), Spec((rows, cols // 2), bfloat16)
+    fp8, scale = Spec((rows, cols), e4m3), Spec((1,), float32)
+    rowwise, both = recipe("delayed"), recipe("delayed", layout="both")
+
+    def cast(how: object) -> tuple[Any, dict[str, Spec]]:
+        return Quantize(recipe_of("how", how)), {"x": x}
+
+    operator, args = {
+        "quantize": (Quantize(rowwise), {"x": x, "scale": scale}),
+        "cast_transpose": (Quantize(both), {"x": x, "scale": scale}),
+        "cast_transpose_dbias": (Quantize(both, dbias=True), {"dy": x, "scale": scale}),
+        "current_scaling": cast(te.Current()),
+        "dequantize": (Dequantize(None, -1, False, bfloat16), {"data": fp8, "scale_inv": scale}),
+        "transpose_fp8": (Transpose(), {"x": fp8}),
+        "mxfp8_row": cast(te.MXFP8()),
+        "mxfp8_both": cast(te.MXFP8(layout="both")),
+        "block_1x128": cast(te.Block((1, 128))),
+        "block_128x128": cast(te.Block((128, 128))),
+        "gelu_fp8": (Forward("gelu", rowwise), {"x": x, "scale": scale}),
+        "swiglu_fp8": (Forward("swiglu", rowwise), {"x": x, "scale": scale}),
+        "dgelu_dbias_ct": (Backward("gelu", both, dbias=True), {"dy": x, "x": x, "scale": scale}),
+        "dswiglu_ct": (Backward("swiglu", both), {"dy": half, "x": x, "scale": scale}),
+    }[case]
+    return Call(operator, args, operator.outputs(args), device=0)
+
+
+def plan_with(gpu: Gpu, call: Call, tuning: Tuning | None) -> Any:
+    """The plan whose first tile launch takes `tuning`. None is the library's own choice."""
+    pending, choose = [tuning] if tuning else [], tuner.choose
+
+    def chosen(gpu: Gpu, job: TileJob) -> Tuning:
+        return pending.pop() if pending else choose(gpu, job)
+
+    with mock.patch.object(tuner, "choose", chosen):
+        return call.plan(gpu)
+
+
+def default_of(gpu: Gpu, call: Call) -> Tuning:
+    with mock.patch.object(tuner, "choose", wraps=tuner.choose) as spy:
+        call.plan(gpu)
+    return tuner.choose(*spy.call_args_list[0].args)
+
+
+def grid(start: Tuning) -> Iterator[Tuning]:
+    for (rows, cols, patch), stages, store in product(GEOMETRIES, range(4), KNOBS["store"][:2]):
+        shaped = replace(start, tile_rows=rows, tile_cols=cols, patch_rows=patch)
+        for strip_rows in (rows, 4 * rows) if stages < 2 else (4 * rows,):
+            yield replace(shaped, stages=stages, store=store, strip_rows=strip_rows)
+
+
+def neighbours(tuning: Tuning) -> Iterator[Tuning]:
+    for rows, cols, patch in GEOMETRIES:
+        yield replace(tuning, tile_rows=rows, tile_cols=cols, patch_rows=patch)
+    for knob, values in KNOBS.items():
+        yield from (replace(tuning, **{knob: value}) for value in values)
+
+
+def is_usable(kernel: Kernel, gpu: Gpu) -> bool:
+    """Compiles it. A geometry may not suit a block size, and a register limit may cause spills."""
+    try:
+        log = compile_kernel(kernel, gpu).log
+    except CudaError:
+        return False
+    return not re.search(r"[1-9]\d* bytes spill", log)
