@@ -21,7 +21,19 @@ TE_DEVICE u32 warp_max(u32 value) {
   return value;
 }
 
+// The value of the lane whose index differs from this one's by the bits of `lanes`.
+TE_DEVICE float shuffle_xor(float value, int lanes) {
+  return __shfl_xor_sync(0xffffffff, value, lanes);
+}
+
 // ---- Bits
+
+// The same word, but the compiler cannot know it: what was derived from it is derived again, not
+// kept in registers.
+TE_DEVICE u32 opaque(u32 word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
 
 // Byte i of the result is byte (selector >> 4i) & 7 of the pair {low, high}.
 TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
@@ -121,9 +133,26 @@ TE_DEVICE void admit_next_grid() {
 #endif
 }
 
-#if TE_HAS_TMA
-
 TE_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// ---- A thread's own asynchronous copies from global to shared memory
+
+// Starts to copy 16 aligned bytes, past L1.
+TE_DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+// Closes a group of copies, which may be empty.
+TE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Blocks until all but the newest kPending closed groups have landed, for this thread to read.
+template <int kPending>
+TE_DEVICE void copy_async_await() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+#if TE_HAS_TMA
 
 // ---- mbarriers, in shared memory. A phase ends when its arrivals and its bytes are all in.
 
@@ -155,7 +184,7 @@ TE_DEVICE bool mbarrier_try_wait(u64* barrier, u32 parity) {
 
 // ---- TMA. A box lies dense in shared memory, aligned to 128 bytes.
 
-// Orders this thread's earlier writes to shared memory before the TMA unit's later accesses.
+// Orders this thread's earlier reads and writes of shared memory before the TMA unit's later ones.
 TE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 TE_DEVICE void tma_prefetch_map(const TensorMap* map) {
@@ -199,6 +228,31 @@ TE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" :
 // Blocks until all of this thread's closed groups have read their shared memory.
 TE_DEVICE void tma_store_await_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+#endif
+
+#if TE_HAS_CLUSTERS
+
+// ---- Clusters. The blocks of one have consecutive indices, and run at the same time.
+
+// The two halves of a barrier over every thread of the cluster. Of memory it orders only the
+// mbarriers that were initialised before it.
+TE_DEVICE void cluster_arrive() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+TE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Starts to write `value` to the place of `slot` in the shared memory of the cluster's block
+// `rank`. Its 4 bytes count on that block's `barrier`.
+TE_DEVICE void cluster_send(float* slot, u64* barrier, u32 rank, float value) {
+  asm volatile(
+      "{ .reg .b32 to, signal;"
+      " mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 signal, %1, %2;"
+      " st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [signal]; }" ::"r"(
+          shared_address(slot)),
+      "r"(shared_address(barrier)), "r"(rank), "f"(value)
+      : "memory");
 }
 
 #endif

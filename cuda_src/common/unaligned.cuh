@@ -49,4 +49,15 @@ struct Window {
   }
 };
 
+// Drops the pack's first element and appends `value`, so that a rolled loop can fill a pack.
+template <class T, int kCount>
+TE_DEVICE void shift_in(Pack<T, kCount>& pack, T value) {
+  TE_UNROLL
+  for (int i = 0; i < pack.kWords; ++i) {
+    const u32 next =
+        i + 1 < pack.kWords ? pack.word[i + 1] : bit_cast<typename Pack<T, kCount>::Bits>(value);
+    pack.word[i] = sizeof(T) == 4 ? next : ptx::funnel_shift(pack.word[i], next, 8 * sizeof(T));
+  }
+}
+
 }  // namespace te

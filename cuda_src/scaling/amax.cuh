@@ -24,7 +24,7 @@ struct AmaxArgs {
 
 // The tally holds the maximum so far above a count of finished blocks, so the last block learns the
 // result from its own increment, with no fence. Raising the maximum wipes the count, and the block
-// that did so adds back what it wiped.
+// that did so adds back what it wiped. That is rare, so most blocks wait for one round trip.
 TE_DEVICE void publish_amax(const AmaxArgs& args, u32 bits) {
   if (args.tally == nullptr) {
     ptx::atomic_max(args.result, bits);
@@ -32,8 +32,10 @@ TE_DEVICE void publish_amax(const AmaxArgs& args, u32 bits) {
   }
   const u64 offer = u64{bits} << 32;
   const u64 seen = ptx::atomic_max(args.tally, offer);
-  const u64 count = (offer > seen ? u32(seen) : 0) + 1;
-  const u64 tally = ptx::atomic_add(args.tally, count) + count;
+  u64 tally = ptx::atomic_add(args.tally, 1) + 1;
+  if (const u32 wiped = offer > seen ? u32(seen) : 0) {
+    tally = ptx::atomic_add(args.tally, wiped) + wiped;
+  }
   if (u32(tally) == gridDim.x) {
     *args.result = tally >> 32;
     *args.tally = 0;

@@ -75,41 +75,69 @@ struct alignas(128) Box {
 
   // The choice is made at run time since the alignment of a transpose follows the row count.
   TE_DEVICE void drain(const Target& target, i64 first_row, i64 first_byte) const {
+    u8* const corner = target.data + first_row * target.pitch + first_byte;
     const int rows = lesser<i64>(target.rows - first_row, kRows);
     const int width = lesser<i64>(target.width - first_byte, kWidth);
-    const int lane = threadIdx.x % kLanes, top = threadIdx.x / kLanes;
-    u8* line = target.data + (first_row + top) * target.pitch + first_byte;
-    const i64 step = kRowsAtOnce * target.pitch;
     if ((reinterpret_cast<u64>(target.data) | target.pitch | target.width) % kVectorBytes == 0) {
-      const int byte = lane * kVectorBytes;
-      TE_UNROLL
-      for (int i = 0; i < kRows / kRowsAtOnce; ++i, line += step) {
-        const int row = top + i * kRowsAtOnce;
-        const Vector value = vector(row, byte);
-        if (row < rows && byte < width) value.store(line + byte);
-      }
+      drain_aligned(corner, target.pitch, rows, width);
     } else if (width > 0) {
-#pragma unroll 1
-      for (int row = top; row < rows; row += kRowsAtOnce, line += step) {
-        drain_unaligned(row, line, width, lane);
-      }
+      drain_middles(corner, target.pitch, rows, width);
+      drain_ends(corner, target.pitch, rows, width);
     }
   }
 
-  // Aligned vectors in the middle of the row, and single bytes before and after them.
-  TE_DEVICE void drain_unaligned(int row, u8* line, int width, int lane) const {
-    const int head = lesser<int>(-reinterpret_cast<u64>(line) % kVectorBytes, width);
-    const int tail = width - u32(width - head) % kVectorBytes;
-    const int byte = lane * kVectorBytes;
-    if (head + byte < tail) {
-      const Window<Vector> window{{vector(row, byte), vector(row, (byte + kVectorBytes) % kWidth)}};
-      window.extract(head).store(line + head + byte);
-    }
+  TE_DEVICE void drain_aligned(u8* corner, i64 pitch, int rows, int width) const {
+    const int top = threadIdx.x / kLanes, byte = threadIdx.x % kLanes * kVectorBytes;
+    u8* address = corner + top * pitch + byte;
     TE_UNROLL
-    for (int first = 0; first < kVectorBytes; first += kLanes) {
-      const int i = first + lane;
-      if (i < head) line[i] = bytes[offset(row, i)];
-      if (tail + i < width) line[tail + i] = bytes[offset(row, tail + i)];
+    for (int i = 0; i < kRows / kRowsAtOnce; ++i, address += kRowsAtOnce * pitch) {
+      const int row = top + i * kRowsAtOnce;
+      const Vector value = vector(row, byte);
+      if (row < rows && byte < width) value.store(address);
+    }
+  }
+
+  // The bytes of a row that fill aligned vectors of the target.
+  struct Middle {
+    int begin, end;
+    TE_DEVICE Middle(const u8* line, int width)
+        : begin(lesser<int>(-reinterpret_cast<u64>(line) % kVectorBytes, width)),
+          end(width - u32(width - begin) % kVectorBytes) {}
+  };
+
+  TE_DEVICE void drain_middles(u8* corner, i64 pitch, int rows, int width) const {
+    const int byte = threadIdx.x % kLanes * kVectorBytes, next = (byte + kVectorBytes) % kWidth;
+#pragma unroll 1
+    for (int row = threadIdx.x / kLanes; row < rows; row += kRowsAtOnce) {
+      u8* const line = corner + row * pitch;
+      const Middle middle(line, width);
+      const Vector value =
+          Window<Vector>{{vector(row, byte), vector(row, next)}}.extract(middle.begin);
+      if (middle.begin + byte < middle.end) value.store(line + middle.begin + byte);
+    }
+  }
+
+  // A lane to a byte, so that each end of a row is a single partial write. A thread's rows lie
+  // a multiple of 16 apart, and so are all misaligned alike.
+  TE_DEVICE void drain_ends(u8* corner, i64 pitch, int rows, int width) const {
+    constexpr int kGroups = kThreads / kVectorBytes;
+    constexpr int kStep = greater(kGroups, kVectorBytes);
+    const int lane = threadIdx.x % kVectorBytes;
+#pragma unroll 1
+    for (int top = threadIdx.x / kVectorBytes; top < kStep; top += kGroups) {
+      u8* line = corner + top * pitch;
+      const Middle middle(line, width);
+      // The head and the tail of a whole row are 16 bytes together, and those of a clipped one
+      // more.
+#pragma unroll 1
+      for (int i = lane; i < middle.begin + width - middle.end; i += kVectorBytes) {
+        const int byte = i < middle.begin ? i : middle.end + i - middle.begin;
+        u8* address = line + byte;
+#pragma unroll 4
+        for (int row = top; row < rows; row += kStep, address += kStep * pitch) {
+          *address = bytes[offset(row, byte)];
+        }
+      }
     }
   }
 };

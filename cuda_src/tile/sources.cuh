@@ -1,8 +1,8 @@
 // Sources bring each thread its patch of every input, with zeros past the matrix's edges.
 //
-//   start(args)           requests the strip's first tiles
-//   await(tile)           after which row(input, r) gives that tile's patch
-//   advance(args, tile)   once no thread needs that tile, requests another in its place
+//   request(args, tile)   at most kStages tiles ahead, once every thread has released its place
+//   await(args, tile)     after which row(input, r) gives that tile's patch
+//   release(tile)         when this thread has read it
 #pragma once
 
 #include "common/unaligned.cuh"
@@ -34,7 +34,7 @@ struct Axes {
   }
 };
 
-// Loads straight into registers, one tile ahead.
+// Loads straight into registers. The SM's other blocks hide the wait.
 template <class Cfg, int kInputs>
 class RegisterSource {
   using G = Geometry<Cfg>;
@@ -53,26 +53,20 @@ class RegisterSource {
   TE_DEVICE RegisterSource(const Args&, Shared&, const Strip<Cfg>& strip) : strip_(strip) {}
 
   template <class Args>
-  TE_DEVICE void start(const Args& args) {
-    advance(args, -1);
-  }
-
-  TE_DEVICE void await(int) {}
-  TE_DEVICE Row row(int input, int r) const { return patch_[input].row[r]; }
+  TE_DEVICE void request(const Args&, int) {}
 
   template <class Args>
-  TE_DEVICE void advance(const Args& args, int tile) {
-    if (tile + 1 >= strip_.tiles) return;
-    const Corner corner = strip_.corner(tile + 1);
+  TE_DEVICE void await(const Args& args, int tile) {
+    const Corner corner = strip_.corner(tile);
     const i64 row = corner.row + G::row(), col = corner.col + G::col();
-    // How much of the patch is inside the matrix; either may be negative.
-    const int rows = lesser<i64>(args.rows - row, Cfg::kPatchRows);
+    // How much of the matrix lies from the patch on; either may be negative.
     const int cols = lesser<i64>(args.cols - col, 2 * kPatchCols);
+    const int rows = cols > 0 ? lesser<i64>(args.rows - row, Cfg::kPatchRows) : 0;
     TE_UNROLL
     for (int i = 0; i < kInputs; ++i) {
       const Input& input = args.inputs[i];
       if constexpr (Cfg::kLoad == Load::kAligned) {
-        patch_[i] = load_aligned(input, row, col, cols > 0 ? rows : 0);
+        patch_[i] = load_aligned(input, row, col, rows);
       } else if (Cfg::kLoad == Load::kShifted && col > 0 && cols == 2 * kPatchCols) {
         patch_[i] = load_shifted(input, row, col, rows);  // its over-read stays within the row
       } else {
@@ -80,6 +74,9 @@ class RegisterSource {
       }
     }
   }
+
+  TE_DEVICE Row row(int input, int r) const { return patch_[input].row[r]; }
+  TE_DEVICE void release(int) {}
 
  private:
   static TE_DEVICE Rows load_aligned(const Input& input, i64 row, i64 col, int rows) {
@@ -108,19 +105,19 @@ class RegisterSource {
     return patch;
   }
 
+  // One column at a time. Unrolled further, this would be most of the compile time.
   static TE_DEVICE Rows gather(const Input& input, i64 row, i64 col, int rows, int cols) {
-    i64 col_offset[kPatchCols];
-    TE_UNROLL
-    for (int c = 0; c < kPatchCols; ++c) {
-      col_offset[c] = Cfg::kLoad == Load::kGathered ? input.cols.offset(col + c) : col + c;
-    }
     Rows patch{};
+    if (rows <= 0) return patch;
+    const T* line[Cfg::kPatchRows];
     TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) {
-      const T* address = input.data + input.rows.offset(row + r);
+    for (int r = 0; r < Cfg::kPatchRows; ++r) line[r] = input.data + input.rows.offset(row + r);
+#pragma unroll 1
+    for (int c = 0; c < kPatchCols; ++c) {
+      const i64 offset = input.cols.offset(col + c);
       TE_UNROLL
-      for (int c = 0; c < kPatchCols; ++c) {
-        patch.row[r].set(c, r < rows && c < cols ? address[col_offset[c]] : T{});
+      for (int r = 0; r < Cfg::kPatchRows; ++r) {
+        shift_in(patch.row[r], r < rows && c < cols ? line[r][offset] : T{});
       }
     }
     return patch;
@@ -162,27 +159,6 @@ class TmaSource {
   }
 
   template <class Args>
-  TE_DEVICE void start(const Args& args) {
-    for (int tile = 0; tile < Cfg::kStages; ++tile) request(args, tile);
-  }
-
-  TE_DEVICE void await(u32 tile) {
-    stage_ = tile % Cfg::kStages;
-    while (!ptx::mbarrier_try_wait(&shared_.full[stage_], tile / Cfg::kStages % 2)) {
-    }
-  }
-
-  TE_DEVICE Row row(int input, int r) const {
-    return shared_.stage[stage_][input][G::row() + r][G::across()];
-  }
-
-  template <class Args>
-  TE_DEVICE void advance(const Args& args, int tile) {
-    request(args, tile + Cfg::kStages);
-  }
-
- private:
-  template <class Args>
   TE_DEVICE void request(const Args& args, int tile) {
     if (threadIdx.x != 0 || tile >= strip_.tiles) return;
     const u32 stage = u32(tile) % Cfg::kStages;
@@ -195,6 +171,24 @@ class TmaSource {
     }
   }
 
+  template <class Args>
+  TE_DEVICE void await(const Args&, u32 tile) {
+    stage_ = tile % Cfg::kStages;
+    while (!ptx::mbarrier_try_wait(&shared_.full[stage_], tile / Cfg::kStages % 2)) {
+    }
+  }
+
+  TE_DEVICE Row row(int input, int r) const {
+    return shared_.stage[stage_][input][G::row() + r][G::across()];
+  }
+
+  // A block barrier alone is not enough: reads can still be queued behind global stores when it
+  // opens, and the refill would overtake them.
+  TE_DEVICE void release(int tile) {
+    if (tile + Cfg::kStages < strip_.tiles) ptx::fence_async_proxy();
+  }
+
+ private:
   Shared& shared_;
   const Strip<Cfg> strip_;
   u32 stage_;

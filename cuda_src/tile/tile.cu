@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
   ptx::admit_next_grid();
   if (args.noop != nullptr && *args.noop == 1) return;
 
-  source.start(args);
+  for (int t = 0; t < Cfg::kStages; ++t) source.request(args, t);
   typename K::Scaler scaler(args, shared.scaler);
   typename K::Transform transform;
   typename K::Sums sums;
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
     const Corner corner = strip.corner(t);
     const i64 row = corner.row + G::row(), col = corner.col + G::col();
     transform.begin(args, row, col);
-    source.await(t);
+    source.await(args, t);
 
     typename K::Scaler::Held held[K::kParts];
     TE_UNROLL
@@ -124,11 +124,12 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
     }
     TE_UNROLL
     for (int part = 0; part < K::kParts; ++part) scaler.offer(part, held[part]);
+    source.release(t);
     K::RowSink::reclaim();
     K::ColSink::reclaim();
     ptx::sync_block();  // this tile's inputs and the last one's results have left shared memory
 
-    source.advance(args, t);
+    source.request(args, t + Cfg::kStages);
     scaler.settle(args, corner);
     TE_UNROLL
     for (int part = 0; part < K::kParts; ++part) {

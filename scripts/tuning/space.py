@@ -26,6 +26,7 @@ from te_rtc.runtime.compiler import compile_kernel
 
 # Tile rows, tile columns, patch rows.
 GEOMETRIES = (
+    (16, 256, 4),
     (32, 128, 4),
     (32, 256, 4),
     (32, 256, 8),
@@ -36,6 +37,10 @@ GEOMETRIES = (
     (128, 128, 4),
     (128, 128, 8),
     (128, 128, 16),
+    (128, 256, 16),
+    (256, 64, 8),
+    (256, 64, 16),
+    (256, 128, 16),
 )
 KNOBS: dict[str, tuple[Any, ...]] = {
     "stages": (0, 1, 2, 3, 4),
@@ -44,7 +49,7 @@ KNOBS: dict[str, tuple[Any, ...]] = {
     "waves": (1, 2, 4, 16),
     "evict_first": (False, True),
     "registers": (48, 64, 80, 128),
-    "band": (1, 4, 16),
+    "band": (1, 8, 32),
     "flatten": (False, True),
 }
 
@@ -96,10 +101,9 @@ def default_of(gpu: Gpu, call: Call) -> Tuning:
 
 
 def grid(start: Tuning) -> Iterator[Tuning]:
-    for (rows, cols, patch), stages, store in product(GEOMETRIES, range(4), KNOBS["store"][:2]):
+    for (rows, cols, patch), stages, store in product(GEOMETRIES, range(3), KNOBS["store"][:2]):
         shaped = replace(start, tile_rows=rows, tile_cols=cols, patch_rows=patch)
-        for strip_rows in (rows, 4 * rows) if stages < 2 else (4 * rows,):
-            yield replace(shaped, stages=stages, store=store, strip_rows=strip_rows)
+        yield replace(shaped, stages=stages, store=store, strip_rows=rows * stages)
 
 
 def neighbours(tuning: Tuning) -> Iterator[Tuning]:

@@ -12,6 +12,7 @@ class Feature(Enum):
     FP8_CONVERSION = 89, "hardware FP8 conversion"
     FP8_GEMM = 89, "FP8 tensor cores"
     TMA = 90, "TMA and mbarrier pipelines"
+    CLUSTERS = 90, "thread-block clusters"
     DEPENDENT_LAUNCH = 90, "programmatic dependent launch"
     E8M0_CONVERSION = 100, "hardware E8M0 conversion"
 

@@ -63,6 +63,7 @@ class Launch:
     threads: int
     args: tuple[Argument, ...]
     shared_bytes: int = 0
+    cluster: int = 1  # blocks to a cluster, at most 8; it divides `blocks`
 
 
 @dataclass(frozen=True)

@@ -66,11 +66,20 @@ def _launch_config(launch: Launch, gpu: Gpu) -> Any:
     config.gridDimX, config.blockDimX = launch.blocks, launch.threads
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes = launch.shared_bytes
+    attributes = []
+
+    def add(name: str) -> Any:
+        attributes.append(cuda.CUlaunchAttribute())
+        attributes[-1].id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attributes[-1].value
+
     if gpu.has(Feature.DEPENDENT_LAUNCH):
-        early = cuda.CUlaunchAttribute()
-        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [early], 1
+        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    if launch.cluster > 1:
+        size = add("CLUSTER_DIMENSION").clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

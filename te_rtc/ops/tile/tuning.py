@@ -18,12 +18,12 @@ _RESERVED_SHARED = 1024  # bytes that the driver adds to each block
 
 @dataclass(frozen=True)
 class Tuning:
-    tile_rows: int = 64
+    tile_rows: int = 128
     tile_cols: int = 128
     patch_rows: int = 8
-    stages: int = 2  # of the TMA ring; 0 loads straight into registers
+    stages: int = 1  # of the TMA ring; 0 loads straight into registers
     store: Store = Store.TMA  # preferred for results that are not transposed
-    strip_rows: int = 256  # the most that one block takes
+    strip_rows: int = 1  # the most that one block takes
     evict_first: bool = False
     registers: int = 128  # the most for each thread
     band: int = 1
@@ -34,9 +34,9 @@ class Tuning:
 def choose(gpu: Gpu, job: TileJob) -> Tuning:
     tuning = Tuning()
     if job.block and job.block[1] == 128 and (job.colwise or job.block[0] == 128):
-        tuning = replace(tuning, tile_rows=128)
-    elif len(job.values.inputs) > 1:
-        tuning = replace(tuning, patch_rows=4)
+        return tuning
+    if len(job.values.inputs) > 1:
+        tuning = replace(tuning, tile_rows=64, patch_rows=4)
     return tuning
 
 
