@@ -7,7 +7,7 @@ launch.py    checks one launch as the driver would, and runs it
 build.py     compiles with g++, with host/common/ptx.cuh in the place of the real one
 host/        a fiber for each thread, and the twins of the PTX layer
 
-Blocks run one after another, so races between blocks show only as a dependence on their order.
+Clusters run one after another, so races between them show only as a dependence on their order.
 A NaN made by arithmetic has the host's sign and payload.
 """
 

@@ -14,6 +14,7 @@ from tests.emulator.memory import Buffer, Region, allocate, locate
 
 TIME_LIMIT = 60.0  # seconds of CPU time for one launch
 SHARED_ALIGN = 128
+MAX_CLUSTER = 8
 
 _lock = threading.Lock()  # the library runs one launch at a time
 
@@ -26,7 +27,8 @@ class _Request(ctypes.Structure):
         ("args", c_void_p),
         ("blocks", c_int64),
         ("threads", c_int64),
-        ("shared", c_void_p),
+        ("cluster", c_int64),
+        ("shared", c_void_p * MAX_CLUSTER),
         ("shared_bytes", c_int64),
         ("global_", c_void_p),
         ("mappings", c_int64),
@@ -75,9 +77,13 @@ def _pack(args, memory, gpu):
 
 def run_launch(launch, gpu, memory, trial):
     args = _pack(launch.args, memory, gpu)
+    largest = MAX_CLUSTER if gpu.has(Feature.CLUSTERS) else 1
     rules = {
         f"1 to 2^31 - 1 blocks, not {launch.blocks}": 1 <= launch.blocks < 2**31,
         f"1 to 1024 threads, not {launch.threads}": 1 <= launch.threads <= 1024,
+        f"whole clusters of 1 to {largest} blocks, not {launch.blocks} / {launch.cluster}": (
+            1 <= launch.cluster <= largest and launch.blocks % launch.cluster == 0
+        ),
         f"at most {gpu.shared_bytes} bytes of shared memory, not {launch.shared_bytes}": (
             0 <= launch.shared_bytes <= gpu.shared_bytes
         ),
@@ -90,14 +96,17 @@ def run_launch(launch, gpu, memory, trial):
 
     layout = allocate(launch.shared_bytes, np.uint8, SHARED_ALIGN)
     shared = Buffer("shared memory", layout, writable=True, poisoned=True)
-    region = Region([shared], trial.poison, trial.at_end, SHARED_ALIGN)
+    regions = [
+        Region([shared], trial.poison, trial.at_end, SHARED_ALIGN) for _ in range(launch.cluster)
+    ]
     mappings = np.array([(r.start, r.nbytes, r.protection) for r in memory.regions], np.int64)
     request = _Request(
         ctypes.cast(kernel.entry, c_void_p),
         args.ctypes.data,
         launch.blocks,
         launch.threads,
-        region.address(shared),
+        launch.cluster,
+        tuple(region.address(shared) for region in regions),
         launch.shared_bytes,
         mappings.ctypes.data,
         len(mappings),
@@ -108,8 +117,9 @@ def run_launch(launch, gpu, memory, trial):
     with _lock:
         build.library().emulator_run(ctypes.byref(request))
         if request.message:
-            raise KernelError(_explain(request, launch, kernel, [region, *memory.regions], trial))
-    region.check()
+            raise KernelError(_explain(request, launch, kernel, regions + memory.regions, trial))
+    for region in regions:
+        region.check()
 
 
 def _explain(request, launch, kernel, regions, trial):

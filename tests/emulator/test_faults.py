@@ -63,7 +63,7 @@ TMA_FAULTS = {
     "no_commit": "ended before a TMA store had read its box",
     "early_reuse": "box changed before its TMA store had read it",
     "unread_store": "ended before a TMA store had read its box",
-    "unlanded_load": "ended with a TMA load in flight",
+    "unlanded_load": "ended with this thread's TMA load or cluster_send in flight",
 }
 Fault = Enum("Fault", ["none", "endless_loop", *REVERSE_FAULTS, *TMA_FAULTS])
 

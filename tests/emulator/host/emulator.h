@@ -1,6 +1,9 @@
 // What the parts of the emulator's library share.
 #pragma once
 
+#include <functional>
+#include <vector>
+
 #include "common/ptx.cuh"
 
 namespace emulator {
@@ -8,6 +11,8 @@ namespace emulator {
 using namespace te;
 
 constexpr int kMaxFrames = 16;
+constexpr int kMaxThreads = 1024;  // of a block
+constexpr int kMaxCluster = 8;
 
 struct Mapping {
   u8* start;
@@ -21,8 +26,8 @@ enum class Order : i64 { kForward, kReverse, kShuffled };
 struct Launch {
   void (*entry)(const void* args);
   const void* args;
-  i64 blocks, threads;
-  u8* shared;
+  i64 blocks, threads, cluster;
+  u8* shared[kMaxCluster];
   i64 shared_bytes;
   const Mapping* global;
   i64 mappings;
@@ -48,14 +53,47 @@ void set_global_memory_open(bool open);
 
 // ---- block.cpp
 
+// The running thread's block, and the thread itself, counted within their cluster.
+inline int this_block, this_thread;
+
 void run_grid();
 
-// Suspends this thread until another calls wake(object).
-void wait(const char* where, const void* object);
-void wake(const void* object);
+// Sets the indices to those of a thread of the cluster, to run it or to blame it.
+void become(int thread);
 
-// ---- tma.cpp
+// Suspends this thread until another wakes the same list.
+using Waiters = std::vector<int>;
+void wait(const char* where, Waiters& waiters);
+void wake(Waiters& waiters);
 
+// How many times this thread has called cluster_arrive, and cluster_wait.
+int cluster_arrivals();
+int cluster_waits();
+
+// ---- shared.cpp
+
+// Where the bytes lie in this block's shared memory. Fails unless they do, and are aligned.
+i64 shared_offset(const void* pointer, i64 bytes, int alignment, const char* what);
+
+// Fails unless the TMA unit is sure to see the bytes as they are now.
+void require_fenced(const void* pointer, i64 bytes, const char* what);
+
+// Says that the TMA unit has itself written the bytes.
+void publish(const void* pointer, i64 bytes);
+
+// ---- mbarrier.cpp
+
+// Poisons the target. `land` writes it as late as it can: when the barrier lacks only bytes, and
+// a thread waits there.
+void deliver(void* target, i64 bytes, const u64* barrier, std::function<void()> land);
+
+// ---- Before and after each cluster
+
+void begin_shared();
+void begin_mbarriers();
+void end_mbarriers();
+void begin_copies();
+void end_copies();
 void begin_tma();
 void end_tma();
 

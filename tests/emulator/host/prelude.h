@@ -23,6 +23,7 @@ namespace emulator {
 
 float larger(float a, float b);
 float smaller(float a, float b);
+void await_copies(int pending_groups);
 
 template <class Args>
 Args argument_of(void (*kernel)(Args));
