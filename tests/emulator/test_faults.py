@@ -1,4 +1,4 @@
-"""The emulator passes two right kernels, and names each fault that is planted in them."""
+"""The emulator passes right kernels, and names each fault that is planted in them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -65,7 +65,31 @@ TMA_FAULTS = {
     "unread_store": "ended before a TMA store had read its box",
     "unlanded_load": "ended with this thread's TMA load or cluster_send in flight",
 }
-Fault = Enum("Fault", ["none", "endless_loop", *REVERSE_FAULTS, *TMA_FAULTS])
+COPY_FAULTS = {
+    "shallow_wait": r"y\[0, 0\] was never written, or is a copy",
+    "open_group": "ended with a copy_async in flight",
+    "early_refill": r"y\[0, 0\] was never written, or is a copy",
+    "foreign_copy": r"y\[0, 0\] depends on",
+    "misaligned_source": "misaligned source of a copy at byte 8 of x",
+    "misaligned_target": "target of a copy at 8 is not aligned to 16 bytes",
+    "copy_past_end": "out of bounds at byte 5120 of x",
+    "unlanded_copy": "ended with a copy_async in flight",
+}
+CLUSTER_FAULTS = {
+    "no_cluster_wait": "cluster_send before the cluster barrier",
+    "no_cluster_arrival": "cluster_wait with no arrival",
+    "double_arrival": "cluster_arrive twice",
+    "absent_block": "deadlock: 192 at cluster_wait, 64 exited",
+    "late_init": "cluster_send before the cluster barrier",
+    "partial_shuffle": "deadlock: 128 at shuffle_xor, 128 exited",
+    "wrong_rank": "a cluster of 4 has no block 4",
+    "one_slot": "depends on the order",
+    "one_barrier": "depends on the order",
+    "no_send_wait": "depends on the order",
+    "unlanded_send": "ended with this thread's TMA load or cluster_send in flight",
+}
+FAULTS = [*REVERSE_FAULTS, *TMA_FAULTS, *COPY_FAULTS, *CLUSTER_FAULTS]
+Fault = Enum("Fault", ["none", "endless_loop", *FAULTS])
 
 
 @dataclass(frozen=True)
@@ -94,6 +118,22 @@ def increment(fault="none", gpu=HOPPER, **changes):
     return run_plan(Plan((step,)), gpu, {"x": MATRIX}, {"y": Spec(MATRIX.shape, float32)})
 
 
+def by_rows(name, fault, blocks, x, **options):
+    kernel = Kernel(SOURCE, name, Config(Fault[fault]))
+    step = Launch(kernel, blocks, THREADS, (Pointer("x"), Pointer("y"), i32(len(x))), **options)
+    return run_plan(Plan((step,)), HOPPER, {"x": x}, {"y": Spec(x.shape, float32)})["y"]
+
+
+def copy_rows(fault="none"):
+    return by_rows("copy_rows", fault, 1, ROWS[:, :256].copy(), shared_bytes=2048)
+
+
+def cluster_sum(fault="none"):
+    return by_rows("cluster_sum", fault, 8, ROWS, shared_bytes=80, cluster=4)
+
+
+ROWS = np.arange(5 * 512, dtype=np.float32).reshape(5, 512)
+SUMS = ROWS.reshape(5, 2, 256).sum(axis=-1).repeat(256, axis=-1)
 REVERSED = np.append(X[:-1].reshape(BLOCKS, THREADS, 4)[:, ::-1], X[-1])
 
 
@@ -122,6 +162,20 @@ def test_tma_fault_is_caught(fault):
     with pytest.raises(KernelError, match=TMA_FAULTS[fault]):
         increment(fault)
     np.testing.assert_array_equal(increment()["y"], MATRIX + 1)
+
+
+@pytest.mark.parametrize("fault", COPY_FAULTS)
+def test_copy_fault_is_caught(fault):
+    with pytest.raises(KernelError, match=COPY_FAULTS[fault]):
+        copy_rows(fault)
+    np.testing.assert_array_equal(copy_rows(), ROWS[:, :256])
+
+
+@pytest.mark.parametrize("fault", CLUSTER_FAULTS)
+def test_cluster_fault_is_caught(fault):
+    with pytest.raises(KernelError, match=CLUSTER_FAULTS[fault]):
+        cluster_sum(fault)
+    np.testing.assert_array_equal(cluster_sum(), SUMS)
 
 
 def test_python_threads_may_launch_at_once():
@@ -159,7 +213,7 @@ def test_endless_loop_is_stopped(monkeypatch):
     [
         ("write_input", "args.x[3] ="),
         ("early_exit", "!= kNoBarrier"),
-        ("misaligned_load", "::load("),
+        ("misaligned_load", "mine = Floats::load("),
     ],
 )
 def test_report_names_the_source_line(fault, text):
@@ -175,6 +229,9 @@ def test_report_names_the_source_line(fault, text):
         ({"blocks": 0}, "blocks, not 0"),
         ({"threads": 1056}, "threads, not 1056"),
         ({"gpu": ARCHITECTURES[89], "shared_bytes": 100 << 10}, "shared memory, not 102400"),
+        ({"cluster": 2}, "whole clusters of 1 to 8 blocks, not 3 / 2"),
+        ({"blocks": 9, "cluster": 9}, "whole clusters of 1 to 8 blocks, not 9 / 9"),
+        ({"gpu": ARCHITECTURES[89], "cluster": 3}, "whole clusters of 1 to 1 blocks"),
         ({"args": (Pointer("x"),)}, "takes 48 bytes of arguments, not 8"),
         ({"args": (Pointer("z"),)}, "names z, which the call does not have"),
         ({"clear": Zero(Pointer("scratch", 1), 4)}, "out of bounds"),

@@ -23,10 +23,12 @@ from tests.emulator.build import HOST
 @dataclass(frozen=True)
 class Config:
     threads: int = 64
+    cluster: int = 1
 
 
 SOURCE = str(Path(__file__).parent / "kernels/probe.cu")
-VALUES, TMA = (Kernel(SOURCE, name, Config()) for name in ("probe_values", "probe_tma"))
+VALUES, COPIES, TMA = (Kernel(SOURCE, f"probe_{n}", Config()) for n in ("values", "copies", "tma"))
+CLUSTERS = {size: Kernel(SOURCE, "probe_cluster", Config(32, size)) for size in (2, 3, 8)}
 
 NAN, INFINITY, LEAST_NORMAL = 0x7FFFFFFF, 0x7F800000, 0x00800000
 ULPS = {"exp2": 2, "reciprocal": 1}
@@ -107,8 +109,11 @@ def expected_values(gpu):
     a, b, c = operands()
     x, y, z = (operand.view(np.float32) for operand in (a, b, c))
     wide, ba, ab, bc = x.astype(np.float64), join(b, a), join(a, b), join(b, c)
+    index = np.arange(a.size)
     expected = {
         "warp_max": b.reshape(-1, 32).max(axis=1).repeat(32),
+        "shuffle_xor": a[index ^ index // 32 % 32],
+        "opaque": a,
         "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
         "funnel_shift": ba >> c % 32,
         "exp2": bits(flush(np.exp2(flush(wide)))),
@@ -174,6 +179,37 @@ def test_values(kernel_backend):
     assert totals.tolist() == [c.max(), join(b, c).max(), join(b, c).sum()]
 
 
+@dataclass(frozen=True)
+class ProbeRows:
+    kernel: Kernel
+    blocks: int
+
+    def outputs(self, args):
+        return {"y": Spec(args["x"].shape, int32)}
+
+    def plan(self, gpu, args):
+        config, pointers = self.kernel.config, (Pointer("x"), Pointer("y"))
+        launch = Launch(self.kernel, self.blocks, config.threads, pointers, 3072, config.cluster)
+        return Plan((launch,))
+
+
+def probe_rows(backend, kernel, blocks, shape):
+    x = np.random.default_rng(0).integers(0, 2**31, shape, np.int32)
+    return x, backend.get(dispatch.call(ProbeRows, (kernel, blocks), {"x": backend.put(x)})["y"])
+
+
+def test_copies(kernel_backend):
+    x, y = probe_rows(kernel_backend, COPIES, 1, (3, Config.threads, 4))
+    np.testing.assert_array_equal(y, x[:, ::-1])
+
+
+@pytest.mark.min_capability(90)
+@pytest.mark.parametrize("size", CLUSTERS)
+def test_cluster_exchange(kernel_backend, size):
+    x, y = probe_rows(kernel_backend, CLUSTERS[size], 50 * size, (50, size, size))
+    np.testing.assert_array_equal(y, x.swapaxes(1, 2))
+
+
 BOX, TARGET = (8, 32), (11, 48)
 
 
@@ -223,7 +259,9 @@ def test_tma_round_trip(kernel_backend, dtype, load_at, store_at):
 @pytest.mark.parametrize("capability", ARCHITECTURES)
 def test_probes_compile_for_the_gpu(capability):
     gpu = ARCHITECTURES[capability]
-    for kernel in (VALUES, TMA) if gpu.has(Feature.TMA) else (VALUES,):
+    kernels = [VALUES, COPIES]
+    kernels += [TMA] * gpu.has(Feature.TMA) + [CLUSTERS[8]] * gpu.has(Feature.CLUSTERS)
+    for kernel in kernels:
         assert compile_kernel(kernel, gpu).image.startswith(b"\x7fELF")
 
 

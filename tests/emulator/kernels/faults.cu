@@ -1,4 +1,4 @@
-// Two small kernels that are right, but for the one fault that their configuration names.
+// Small kernels that are right, but for the one fault that their configuration names.
 #include "common/ptx.cuh"
 
 namespace te {
@@ -46,6 +46,27 @@ enum class Fault {
   kEarlyReuse,
   kUnreadStore,
   kUnlandedLoad,
+  // Of copy_rows.
+  kShallowWait,
+  kOpenGroup,
+  kEarlyRefill,
+  kForeignCopy,
+  kMisalignedSource,
+  kMisalignedTarget,
+  kCopyPastEnd,
+  kUnlandedCopy,
+  // Of cluster_sum.
+  kNoClusterWait,
+  kNoClusterArrival,
+  kDoubleArrival,
+  kAbsentBlock,
+  kLateInit,
+  kPartialShuffle,
+  kWrongRank,
+  kOneSlot,
+  kOneBarrier,
+  kNoSendWait,
+  kUnlandedSend,
 };
 
 constexpr int kThreads = 64;
@@ -105,6 +126,93 @@ __global__ void reverse(const __grid_constant__ ReverseArgs args) {
   if (fault == kDivideByZero) args.y[0] = last / args.zero;
   while (fault == kEndlessLoop && *static_cast<volatile u64*>(args.tally) == 0) continue;
 }
+
+struct RowsArgs {
+  const float* x;
+  float* y;
+  int rows;
+};
+
+// y = x, of [rows, kThreads * 4], through a ring of two rows.
+template <class Cfg>
+__global__ void copy_rows(const __grid_constant__ RowsArgs args) {
+  using enum Fault;
+  constexpr Fault fault = Cfg::kFault;
+  const auto at = [](int row, int thread = threadIdx.x) { return (row * kThreads + thread) * 4; };
+  float* ring = static_cast<float*>(ptx::shared_memory());
+  const auto request = [&](int row) {
+    if (row < args.rows || fault == kCopyPastEnd || fault == kUnlandedCopy) {
+      const int from = at(fault == kUnlandedCopy ? row % args.rows : row);
+      ptx::copy_async(ring + at(row % 2) + 2 * (fault == kMisalignedTarget),
+                      args.x + from + 2 * (fault == kMisalignedSource));
+    }
+    if (fault != kOpenGroup) ptx::copy_async_commit();
+  };
+
+  ptx::await_prior_grid();
+  request(0);
+  request(1);
+  for (int row = 0; row < args.rows; ++row) {
+    ptx::copy_async_await<fault == kShallowWait ? 2 : 1>();
+    if (fault == kEarlyRefill) request(row + 2);
+    const int thread = threadIdx.x ^ (fault == kForeignCopy);
+    Floats::load(ring + at(row % 2, thread)).store(args.y + at(row, thread));
+    if (fault != kEarlyRefill) request(row + 2);
+  }
+  if (fault != kUnlandedCopy) ptx::copy_async_await<0>();
+}
+
+#if TE_HAS_CLUSTERS
+
+constexpr int kCluster = 4;
+
+// Each element of y is the sum of its cluster's part of that row of x, of [rows, grid's threads].
+template <class Cfg>
+__global__ void cluster_sum(const __grid_constant__ RowsArgs args) {
+  using enum Fault;
+  constexpr Fault fault = Cfg::kFault;
+  constexpr int kWarps = kThreads / kWarpSize;
+  struct Shared {
+    u64 full[2];
+    float sums[2][kCluster * kWarps];
+  };
+  Shared& shared = *static_cast<Shared*>(ptx::shared_memory());
+  const int rank = blockIdx.x % kCluster, lane = threadIdx.x % kWarpSize;
+  const auto initialize = [&] {
+    if (threadIdx.x != 0) return;
+    for (u64& barrier : shared.full) ptx::mbarrier_init(&barrier, 1);
+  };
+
+  ptx::await_prior_grid();
+  if (fault == kAbsentBlock && rank == 2) return;
+  if (fault != kLateInit) initialize();
+  if (fault != kNoClusterArrival) ptx::cluster_arrive();
+  if (fault == kDoubleArrival) ptx::cluster_arrive();
+  if (fault == kLateInit) initialize();
+  if (fault != kNoClusterWait) ptx::cluster_wait();
+
+  for (int row = 0; row < args.rows; ++row) {
+    const int at = (row * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
+    float sum = args.x[at];
+    if (fault == kPartialShuffle && lane >= 16) return;
+    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) sum += ptx::shuffle_xor(sum, lanes);
+
+    auto& sums = shared.sums[fault == kOneSlot ? 0 : row % 2];
+    u64* full = &shared.full[fault == kOneBarrier ? 0 : row % 2];
+    if (lane < kCluster + (fault == kWrongRank)) {
+      ptx::cluster_send(&sums[rank * kWarps + threadIdx.x / kWarpSize], full, lane, sum);
+    }
+    if (threadIdx.x == 0) ptx::mbarrier_arrive_expecting(full, sizeof(sums));
+    if (fault == kUnlandedSend && rank == 1 && row + 1 == args.rows) return;
+    const bool waits = fault != kNoSendWait || lane == 0;
+    const u32 parity = (fault == kOneBarrier ? row : row / 2) % 2;
+    while (waits && !ptx::mbarrier_try_wait(full, parity)) continue;
+    args.y[at] = 0;
+    for (float part : sums) args.y[at] += part;
+  }
+}
+
+#endif
 
 #if TE_HAS_TMA
 

@@ -25,6 +25,8 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   const auto put_float = [&](float value) { put(bit_cast<u32>(value)); };
 
   put(ptx::warp_max(b));
+  put_float(ptx::shuffle_xor(x, i / kWarpSize % kWarpSize));
+  put(ptx::opaque(a));
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
   put_float(ptx::exp2(x));
@@ -64,6 +66,58 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put(ptx::to_e8m0_up(fabsf(x)));
 #endif
 }
+
+struct RowsArgs {
+  const u32* x;
+  u32* y;
+};
+
+// y = x, of [3, kThreads, 4], with each row's vectors in reverse order.
+template <class Cfg>
+__global__ void probe_copies(const __grid_constant__ RowsArgs args) {
+  u32* staged = static_cast<u32*>(ptx::shared_memory());
+  const auto at = [](int row, int thread) { return (row * Cfg::kThreads + thread) * 4; };
+  const auto put = [&](int row) {
+    ptx::sync_block();
+    Vector::load(staged + at(row, Cfg::kThreads - 1 - threadIdx.x))
+        .store(args.y + at(row, threadIdx.x));
+  };
+  ptx::await_prior_grid();
+  for (int row = 0; row < 3; ++row) {
+    ptx::copy_async(staged + at(row, threadIdx.x), args.x + at(row, threadIdx.x));
+    if (row > 0) ptx::copy_async_commit();
+  }
+  ptx::copy_async_commit();  // the groups are rows 0 and 1, row 2, and nothing
+  ptx::copy_async_await<2>();
+  put(0);
+  put(1);
+  ptx::copy_async_await<1>();
+  put(2);
+}
+
+#if TE_HAS_CLUSTERS
+
+// Each block sends x[block, rank] to the block of that rank, and writes what it receives to
+// y[block, sender's rank]. One warp to a block.
+template <class Cfg>
+__global__ void probe_cluster(const __grid_constant__ RowsArgs args) {
+  u64* barrier = static_cast<u64*>(ptx::shared_memory());
+  float* slots = reinterpret_cast<float*>(barrier + 1);
+  const u32 rank = blockIdx.x % Cfg::kCluster, at = blockIdx.x * Cfg::kCluster + threadIdx.x;
+  if (threadIdx.x == 0) ptx::mbarrier_init(barrier, 1);
+  ptx::cluster_arrive();
+  ptx::await_prior_grid();
+  ptx::cluster_wait();
+  if (threadIdx.x >= Cfg::kCluster) return;
+
+  ptx::cluster_send(slots + rank, barrier, threadIdx.x, bit_cast<float>(args.x[at]));
+  // After the sends, so that some bytes are in before they are expected.
+  if (threadIdx.x == 0) ptx::mbarrier_arrive_expecting(barrier, Cfg::kCluster * sizeof(float));
+  while (!ptx::mbarrier_try_wait(barrier, 0)) continue;
+  args.y[at] = bit_cast<u32>(slots[threadIdx.x]);
+}
+
+#endif
 
 #if TE_HAS_TMA
 
