@@ -23,6 +23,9 @@ _LIBRARY = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-i
 # Against -O0, -O1 adds 0.09 s to the compile of a tile kernel and halves its run time.
 _KERNEL = ["-O1", "-g1", "-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique"]
 _KERNEL += ["-fsanitize=alignment,bounds-strict,shift-exponent", "-fno-math-errno"]
+# Reports each read to host/shared.cpp, which needs them only where there is a TMA unit.
+_READS = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
+_READS += ["--param=asan-instrument-writes=0", "--param=asan-stack=0", "--param=asan-globals=0"]
 
 
 @cache
@@ -64,15 +67,14 @@ def library():
 def load_kernel(kernel, gpu):
     """A library with the kernel's `entry` and `args_bytes`."""
     unit = f'#include "prelude.h"\n{kernel.translation_unit(gpu)}EMULATOR_EXPORT({kernel.instance})'
-    return _load(unit, SOURCE_ROOT / kernel.source)
+    return _load(unit, SOURCE_ROOT / kernel.source, gpu.has(Feature.TMA))
 
 
 @cache
-def _load(unit, source):
+def _load(unit, source, report_reads):
     library()
-    return ctypes.CDLL(
-        _compile(unit, _KERNEL, (_texts(HOST), _texts(SOURCE_ROOT), source.read_text()))
-    )
+    included = _texts(HOST), _texts(SOURCE_ROOT), source.read_text()
+    return ctypes.CDLL(_compile(unit, _KERNEL + _READS * report_reads, included))
 
 
 def source_lines(kernel_library, offsets):

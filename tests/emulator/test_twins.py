@@ -114,6 +114,7 @@ def expected_values(gpu):
         "warp_max": b.reshape(-1, 32).max(axis=1).repeat(32),
         "shuffle_xor": a[index ^ index // 32 % 32],
         "opaque": a,
+        "load_once": a,
         "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
         "funnel_shift": ba >> c % 32,
         "exp2": bits(flush(np.exp2(flush(wide)))),
@@ -265,13 +266,23 @@ def test_probes_compile_for_the_gpu(capability):
         assert compile_kernel(kernel, gpu).image.startswith(b"\x7fELF")
 
 
-def test_every_function_has_a_twin():
-    def names(root):
-        return set(
-            re.findall(
-                r"^(?!namespace)\w[\w *]* (\w+)\(", (root / "common/ptx.cuh").read_text(), re.M
-            )
-        )
+def real_instructions():
+    """For each function of the PTX layer, the opcodes of its asm and the intrinsics it calls."""
+    text = re.sub(r"//.*", "", (SOURCE_ROOT / "common/ptx.cuh").read_text())
+    found = {}
+    for function in text.split("TE_DEVICE ")[1:]:
+        name, body = re.match(r"[\w *]* (\w+)\((.*)", function, re.S).groups()
+        opcodes = re.findall(r"\b[a-z]\w*\.[\w.:]+", " ".join(re.findall(r'"(.*?)"', body)))
+        intrinsics = re.findall(r"\b(__\w*[a-z]|atomic[A-Z]\w*)\(", body)
+        found.setdefault(name, set()).update(opcodes, intrinsics)
+    return found
 
-    assert "sync_block" in names(SOURCE_ROOT)
-    assert names(HOST) == names(SOURCE_ROOT)
+
+def test_every_function_has_a_twin_of_the_same_instructions():
+    """No kernel test on the CPU can notice a changed instruction, since its twin is what runs."""
+    twin = r"^(?:// (.*)\n)?(?:template.*\n)?\w[\w *]* (\w+)\("
+    named = {}
+    for comment, name in re.findall(twin, (HOST / "common/ptx.cuh").read_text(), re.M):
+        named.setdefault(name, set()).update(comment.split())
+    assert "cvt.rn.bf16x2.f32" in named["to_bf16x2"]
+    assert real_instructions() == named

@@ -78,6 +78,9 @@ i64 shared_offset(const void* pointer, i64 bytes, int alignment, const char* wha
 // Fails unless the TMA unit is sure to see the bytes as they are now.
 void require_fenced(const void* pointer, i64 bytes, const char* what);
 
+// Fails unless every thread that has read the box has called fence_async_proxy since.
+void require_reads_fenced(const void* box, i64 bytes);
+
 // Says that the TMA unit has itself written the bytes.
 void publish(const void* pointer, i64 bytes);
 

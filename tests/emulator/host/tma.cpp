@@ -87,6 +87,7 @@ void tma_prefetch_map(const TensorMap* map) { decode(map); }
 void tma_load(void* box, const TensorMap* map, int row, int col, u64* word, u64) {
   const Transfer load = begin_transfer(map, row, col, box);
   const i64 bytes = load.matrix.box_bytes();
+  require_reads_fenced(box, bytes);
   deliver(box, bytes, word, [=] {
     std::memset(box, 0, bytes);
     load.for_each_run([&](u8* global, i64 at, i64 n) { std::memcpy(load.box + at, global, n); });

@@ -13,6 +13,7 @@ enum class Fault {
   kWriteInput,
   kNullPointer,
   kMisalignedLoad,
+  kMisalignedLoadOnce,
   kMisalignedStore,
   kLocalOverrun,
   kWideShift,
@@ -40,6 +41,10 @@ enum class Fault {
   kMisalignedBox,
   kMisalignedColumn,
   kBoxOverrun,
+  kNoReadFence,
+  kEarlyReadFence,
+  kLeaderReadFence,
+  kLateReadFence,
   kNoStoreFence,
   kNoStoreBarrier,
   kNoCommit,
@@ -93,6 +98,7 @@ __global__ void reverse(const __grid_constant__ ReverseArgs args) {
   if (fault != kNoAwait && fault != kLateAwait) ptx::await_prior_grid();
   if (fault == kNoAwait) return;
   const Floats mine = Floats::load(args.x + at + (fault == kMisalignedLoad));
+  if (fault == kMisalignedLoadOnce) ptx::load_once(args.x + 2);
   if (fault == kLateAwait) ptx::await_prior_grid();
 
   staged[thread + (fault == kSharedOverrun ? 16 : 0)] = mine;
@@ -250,9 +256,15 @@ __global__ void tma_increment(const __grid_constant__ IncrementArgs args) {
   for (int row = 0; row < args.rows; ++row) {
     const bool waits = fault != kNoWait || leader;
     while (waits && !ptx::mbarrier_try_wait(barrier, fault == kStaleParity ? 0 : row % 2)) continue;
+    if (fault == kEarlyReadFence) ptx::fence_async_proxy();
     const float value = in[threadIdx.x] + 1;
+    const bool fences =
+        fault != kNoReadFence && fault != kEarlyReadFence && fault != kLateReadFence;
+    if (fences && (fault != kLeaderReadFence || leader)) ptx::fence_async_proxy();
     if (leader && fault != kEarlyReuse) ptx::tma_store_await_read();
     ptx::sync_block();
+    if (fault == kLateReadFence) ptx::fence_async_proxy();
+    if (leader && (row + 1 < args.rows || fault == kUnlandedLoad)) load(row + 1);
 
     if (fault != kBoxOverrun) out[threadIdx.x] = value;
     if (fault != kNoStoreFence) ptx::fence_async_proxy();
@@ -260,7 +272,6 @@ __global__ void tma_increment(const __grid_constant__ IncrementArgs args) {
     if (leader) {
       ptx::tma_store(&args.y, row, 0, out);
       if (fault != kNoCommit) ptx::tma_store_commit();
-      if (row + 1 < args.rows || fault == kUnlandedLoad) load(row + 1);
     }
   }
   if (leader && fault != kUnreadStore) ptx::tma_store_await_read();

@@ -27,6 +27,7 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put(ptx::warp_max(b));
   put_float(ptx::shuffle_xor(x, i / kWarpSize % kWarpSize));
   put(ptx::opaque(a));
+  put(ptx::load_once(args.a + i / 4 * 4).word[i % 4]);
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
   put_float(ptx::exp2(x));

@@ -1,4 +1,5 @@
-// Takes the place of cuda_src/common/ptx.cuh, which says what each function does.
+// Takes the place of cuda_src/common/ptx.cuh, which says what each function does. The comment
+// above a twin names the instructions that it stands for, and test_twins.py holds it to them.
 #pragma once
 
 #include "common/types.cuh"
@@ -7,56 +8,84 @@ namespace te::ptx {
 
 // ---- In block.cpp
 
+// __syncthreads
 void sync_block();
+// redux.sync.max.u32
 u32 warp_max(u32 value);
+// __shfl_xor_sync
 float shuffle_xor(float value, int lanes);
+// griddepcontrol.wait
 void await_prior_grid();
+// griddepcontrol.launch_dependents
 inline void admit_next_grid() {}
 
 #if TE_HAS_CLUSTERS
+// fence.mbarrier_init.release.cluster barrier.cluster.arrive.relaxed
 void cluster_arrive();
+// barrier.cluster.wait
 void cluster_wait();
 #endif
 
 // ---- In values.cpp
 
 inline u32 opaque(u32 word) { return word; }
+// __byte_perm
 u32 permute_bytes(u32 low, u32 high, u32 selector);
+// __funnelshift_r
 u32 funnel_shift(u32 low, u32 high, u32 bits);
+// ex2.approx.ftz.f32
 float exp2(float x);
+// rcp.approx.ftz.f32
 float reciprocal(float x);
+// cvt.rn.f16x2.f32
 u32 to_f16x2(float low, float high);
+// cvt.rn.bf16x2.f32
 u32 to_bf16x2(float low, float high);
+// cvt.f32.f16
 float from_f16(u16 bits);
 
 #if TE_HAS_FP8_CONVERSION
+// cvt.rn.satfinite.e4m3x2.f32
 u16 to_e4m3x2(float low, float high);
+// cvt.rn.satfinite.e5m2x2.f32
 u16 to_e5m2x2(float low, float high);
+// cvt.rn.f16x2.e4m3x2
 u32 e4m3x2_to_f16x2(u16 pair);
 #endif
 
 #if TE_HAS_E8M0_CONVERSION
+// cvt.rp.satfinite.ue8m0x2.f32
 u8 to_e8m0_up(float value);
 #endif
 
+// ld.global.L1::no_allocate.v4.u32
+Vector load_once(const void* from);
+// atomicMax
 u32 atomic_max(u32* target, u32 value);
+// atomicMax
 u64 atomic_max(u64* target, u64 value);
+// atomicAdd
 u64 atomic_add(u64* target, u64 value);
 
 // ---- In shared.cpp
 
 void* shared_memory();
+// __cvta_generic_to_shared
 u32 shared_address(const void* pointer);
 
 #if TE_HAS_TMA
+// fence.proxy.async.shared::cta
 void fence_async_proxy();
 #endif
 
 // ---- In copies.cpp
 
+// cp.async.cg.shared.global
 void copy_async(void* to, const void* from);
+// cp.async.commit_group
 void copy_async_commit();
 
+// cp.async.wait_group
 template <int kPending>
 void copy_async_await() {
   emulator::await_copies(kPending);
@@ -65,24 +94,34 @@ void copy_async_await() {
 // ---- In mbarrier.cpp
 
 #if TE_HAS_TMA
+// mbarrier.init.shared::cta.b64
 void mbarrier_init(u64* barrier, u32 arrivals);
+// mbarrier.arrive.expect_tx.shared::cta.b64
 void mbarrier_arrive_expecting(u64* barrier, u32 bytes);
+// mbarrier.try_wait.parity.shared::cta.b64 selp.u32
 bool mbarrier_try_wait(u64* barrier, u32 parity);
 #endif
 
 #if TE_HAS_CLUSTERS
+// mapa.shared::cluster.u32 st.async.shared::cluster.mbarrier::complete_tx::bytes.f32
 void cluster_send(float* slot, u64* barrier, u32 rank, float value);
 #endif
 
 // ---- In tma.cpp
 
 #if TE_HAS_TMA
+// prefetch.tensormap
 void tma_prefetch_map(const TensorMap* map);
+// cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
 void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier, u64 policy);
+// cp.async.bulk.tensor.2d.global.shared::cta.bulk_group
 void tma_store(const TensorMap* map, int row, int col, const void* box);
+// cp.async.bulk.commit_group
 void tma_store_commit();
+// cp.async.bulk.wait_group.read
 void tma_store_await_read();
 
+// createpolicy.fractional.L2::evict_first.b64 createpolicy.fractional.L2::evict_normal.b64
 template <bool kEvictFirst>
 u64 l2_policy() {
   return kEvictFirst;
