@@ -43,9 +43,9 @@ class TorchStreams:
         target.copy_(source)
 
     @contextmanager
-    def capture(self):
+    def capture(self, mode):
         graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph):
+        with self.torch.cuda.graph(graph, capture_error_mode=mode):
             yield
         self.replay = graph.replay
 
@@ -79,7 +79,8 @@ class CupyStreams:
         target.data.copy_from_device_async(source.data, source.nbytes)
 
     @contextmanager
-    def capture(self):
+    def capture(self, mode):
+        """Always in CuPy's default mode, the relaxed one: no other lets its pool grow."""
         self.pool = self.cuda.MemoryPool()  # keeps the graph's scratch from other users
         with self.stream, self.cuda.using_allocator(self.pool.malloc):
             self.stream.begin_capture()
@@ -149,7 +150,7 @@ def test_consumer_of_fp8_waits_for_cupys_stream():
     assert_same(other.backend.get(data), te.quantize(x, te.Current()).data)
 
 
-def capture_and_replay(streams, warm):
+def capture_and_replay(streams, warm, mode):
     def step(x):
         q, dbias = te.quantize_dbias(x, te.Current(layout="both"))
         return q, dbias, te.dequantize(q)
@@ -160,7 +161,7 @@ def capture_and_replay(streams, warm):
     if warm:
         step(x)
     library.synchronize()
-    with library.capture():
+    with library.capture(mode):
         q, dbias, y = step(x)
     for seed in 3, 1, 2:  # amax falls as well as rises
         fresh = normal(*SHAPE, seed=seed)
@@ -174,7 +175,8 @@ def capture_and_replay(streams, warm):
 
 @both
 def test_warm_graph_replays_on_new_data(streams):
-    capture_and_replay(streams, warm=True)
+    # This process may hold JAX, whose polling thread would invalidate a global capture.
+    capture_and_replay(streams, warm=True, mode="thread_local")
 
 
 @both
@@ -182,7 +184,7 @@ def test_first_call_of_a_process_can_be_captured(streams):
     streams()  # skips if the library is missing
     run_python(
         f"from tests.interop.test_streams import capture_and_replay, {streams.__name__}\n"
-        f"capture_and_replay({streams.__name__}, warm=False)"
+        f"capture_and_replay({streams.__name__}, warm=False, mode='global')"
     )
 
 

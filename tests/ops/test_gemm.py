@@ -351,7 +351,8 @@ def test_a_graph_replays_with_new_data_and_scales(torch, warm, fp8):
     if warm:
         te.gemm(qa, b8, bias=bias)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # In the global mode, JAX's polling thread would invalidate the capture.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         d = te.gemm(qa, b8, bias=bias)
     for step in (1, 2):
         a = on_gpu(torch, m, 90, seed=step)
