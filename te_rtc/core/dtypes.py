@@ -23,7 +23,7 @@ class DType:
     @property
     def max(self) -> float:
         """The largest finite value of a floating-point type."""
-        return float(ml_dtypes.finfo(self.numpy).max)
+        return float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call, unused-ignore]
 
     def __repr__(self) -> str:
         return self.name

@@ -1,6 +1,7 @@
 """Errors of the environment, and checks of options. Bad arguments are TypeError or ValueError."""
 
 import math
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -14,7 +15,8 @@ class CudaError(RuntimeError):
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
+    alike = (choice for choice in choices if isinstance(value, type(choice)))
+    if isinstance(value, bool) or value not in alike:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
 
@@ -33,5 +35,6 @@ def require_number(
 ) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}; use a Python number")
-    if not (math.isfinite(value) and low <= float(value) <= high):
+    number = value if isinstance(value, int) else float(value)  # an int may exceed every float
+    if not (low <= number <= high and abs(number) <= sys.float_info.max):
         raise ValueError(f"{name} is {value!r}; use a finite number in [{low:g}, {high:g}]")

@@ -40,6 +40,9 @@ class Recipe:
         """Whether colwise data is stored transposed."""
         return self.scaling != "mxfp8"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return recipe, tuple(vars(self).values())  # so that a copy is the same object
+
 
 _intern = lru_cache(maxsize=None)(Recipe)
 
@@ -81,9 +84,13 @@ class Delayed(_Quantizer):
     scale: Array
 
     def __post_init__(self) -> None:
-        if not hasattr(self.scale, "__len__") and not hasattr(self.scale, "__dlpack__"):
+        if not (hasattr(self.scale, "__len__") or _offers_memory(self.scale)):
             raise TypeError(f"scale is {self.scale!r}; use a float32 array of one element")
         self._resolve("delayed")
+
+
+def _offers_memory(array: object) -> bool:
+    return hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,14 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from te_rtc.core.errors import require_choice
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.core.operator import Operator
 from te_rtc.core.spec import Spec, require_dtype, require_shape
 from te_rtc.interop.kind import Arrays, Call, Device, Kind, Runner
+from te_rtc.interop.overlap import refusing_overlap
 from te_rtc.runtime import devices
 
 # Array classes by (package, name), and the module of this package that holds their KIND.
@@ -52,12 +55,17 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
     except (KeyError, TypeError):  # the operator explains an option that cannot be hashed
         runner = None
     if runner is None:
-        runner = _prepare(operator(*options), arrays)
+        runner = _prepare(operator(*map(_plain, options)), arrays)
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()
         _runners[tuple(key)] = runner
     runner(arrays, addresses)
     return arrays
+
+
+def _plain(option: object) -> object:
+    """NumPy's scalars as Python's, whose arithmetic does not wrap round."""
+    return option.item() if isinstance(option, np.generic) else option
 
 
 def _discover(name: str, arrays: Arrays) -> Kind:
@@ -92,7 +100,8 @@ def _prepare(operator: Operator, arrays: Arrays) -> Runner:
     outputs = operator.outputs(args)
     for name in outputs.keys() & args.keys():
         _check_supplied_output(f"out's {name}", kind, arrays[name], args[name], outputs[name])
-    return kind.prepare(Call(operator, args, outputs, device))
+    checked = Call(operator, args, outputs, device)
+    return refusing_overlap(checked, kind.prepare(checked))
 
 
 def _place(device: Device) -> str:

@@ -15,9 +15,13 @@ class NumpyKind(Kind):
     name = "NumPy"
 
     def inspect(self, array: Array) -> tuple[Hashable, int]:
-        return (self, array.shape, array.strides, array.dtype, array.flags.writeable), 0
+        layout = array.shape, array.strides, array.dtype
+        signature = array.__class__, layout, array.flags.writeable  # a subclass may be refused
+        return signature, array.ctypes.data
 
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array; use a plain one, such as its .filled(0)")
         dtype = as_dtype(array.dtype, f"the dtype of {name}")
         return Spec.of(array.shape, dtype, [s // dtype.size for s in array.strides], 0), None
 

@@ -24,22 +24,25 @@ class TorchKind(Kind):
     def inspect(self, array: Array) -> tuple[Hashable, int]:
         try:
             address = array.data_ptr()
+            # None sets apart the tensors that have a shape but no values, such as fake ones.
+            offset = address % VECTOR_BYTES if address and not array.is_neg() else None
+            return (array.shape, array.stride(), array.dtype, array.device, offset), address
         except RuntimeError:
-            return (self, type(array), array.layout), 0  # `describe` refuses it
-        signature = array.shape, array.stride(), array.dtype, array.device, address % VECTOR_BYTES
-        return signature, address
+            return self, 0  # `describe` refuses it
 
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
         dtype = as_dtype(array.dtype, f"the dtype of {name}")
         if array.device.type not in ("cuda", "cpu"):
             raise ValueError(f"{name} is on {array.device}; use a CUDA or CPU tensor")
-        try:
-            spec = Spec.of(array.shape, dtype, array.stride(), array.data_ptr())
-        except RuntimeError as error:
+        if array.is_neg():
+            raise ValueError(f"{name} is a lazily negated view; pass its .resolve_neg()")
+        signature, address = self.inspect(array)
+        if signature is self or (array.numel() and not address):
             raise TypeError(
-                f"{name} is a {type(array).__name__} of layout {array.layout} with no memory of "
-                "its own; use a plain strided tensor"
-            ) from error
+                f"{name} is a {type(array).__name__} of layout {array.layout} with no strided "
+                "memory of its own; use a plain tensor"
+            )
+        spec = Spec.of(array.shape, dtype, array.stride(), address)
         return spec, array.device.index if array.is_cuda else None
 
     def prepare(self, call: Call) -> Runner:

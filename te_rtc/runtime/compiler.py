@@ -102,7 +102,7 @@ def _check(result: tuple[Any, ...]) -> Any:
 
 def _fetch(program: Any, what: str) -> bytes:
     nvrtc = bindings.load("nvrtc")
-    buffer = b" " * _check(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+    buffer: bytes = b" " * _check(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
     _check(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
     return buffer
 

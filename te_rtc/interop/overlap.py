@@ -1,0 +1,67 @@
+"""Refuses an `out` that shares memory with another array of its call.
+
+Addresses change from call to call, so each call with `out` is checked; no other call pays.
+"""
+
+from itertools import combinations
+from types import SimpleNamespace
+
+import numpy as np
+
+from te_rtc.core.spec import HostArray, Spec
+from te_rtc.interop.kind import Arrays, Call, Runner
+
+
+def refusing_overlap(call: Call, runner: Runner) -> Runner:
+    """`runner`, behind the check if the call needs one."""
+    names, specs = list(call.args), list(call.args.values())
+    pairs = []
+    for first, second in combinations([slot for slot, s in enumerate(specs) if s.size], 2):
+        if names[first] in call.outputs or names[second] in call.outputs:
+            (low, high), (other_low, other_high) = _bounds(specs[first]), _bounds(specs[second])
+            twins = _may_coincide(call, names[first], names[second])
+            pairs.append((first, second, low - other_high, high - other_low, twins))
+
+    def run(arrays: Arrays, addresses: list[int]) -> None:
+        for first, second, least, most, twins in pairs:
+            distance = addresses[second] - addresses[first]
+            if least < distance < most and (distance or not twins):
+                _require_disjoint(call, {names[i]: addresses[i] for i in (first, second)})
+        runner(arrays, addresses)
+
+    return run if pairs else runner
+
+
+def _may_coincide(call: Call, first: str, second: str) -> bool:
+    """An output new_X may be the input X itself, and two copies may share a single scale."""
+    one, other = call.args[first], call.args[second]
+    if second == f"new_{first}":
+        return one.strided is None
+    return {first, second} == {"scale_inv", "colwise_scale_inv"} and one.size == other.size == 1
+
+
+def _require_disjoint(call: Call, addresses: dict[str, int]) -> None:
+    """Of two arrays whose bounds meet: an output may still lie in a strided input's gaps."""
+    one, other = (_outline(call.args[name], address) for name, address in addresses.items())
+    if np.shares_memory(one, other):
+        first, second = (f"out's {name}" if name in call.outputs else name for name in addresses)
+        raise ValueError(f"{second} overlaps {first}; give each output memory of its own")
+
+
+def _bounds(spec: Spec) -> tuple[int, int]:
+    """The first byte and the one past the last, from the array's address."""
+    size = spec.dtype.size
+    spans = [(n - 1) * stride * size for n, stride in zip(spec.shape, spec.strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + size
+
+
+def _outline(spec: Spec, address: int) -> HostArray:
+    """For NumPy to reason about, never to read: the memory may be a GPU's."""
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "shape": spec.shape,
+        "strides": tuple(stride * spec.dtype.size for stride in spec.strides),
+        "typestr": f"u{spec.dtype.size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
