@@ -7,6 +7,8 @@ stream; arrays in host memory run the NumPy reference.
 from te_rtc.array.activation import activation, activation_bwd
 from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
 from te_rtc.array.gemm import gemm
+from te_rtc.array.norm import layernorm, layernorm_bwd, rmsnorm, rmsnorm_bwd
+from te_rtc.array.softmax import softmax, softmax_bwd
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
 from te_rtc.interop.fp8_array import Fp8Array
@@ -26,8 +28,14 @@ __all__ = [
     "cache_stats",
     "dequantize",
     "gemm",
+    "layernorm",
+    "layernorm_bwd",
     "quantize",
     "quantize_dbias",
+    "rmsnorm",
+    "rmsnorm_bwd",
+    "softmax",
+    "softmax_bwd",
     "transpose",
     "update_scale",
 ]

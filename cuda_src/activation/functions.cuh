@@ -2,6 +2,7 @@
 // what a kernel does not use. Their NumPy twins are in te_rtc/ops/activation/functions.py.
 #pragma once
 
+#include "common/floats.cuh"
 #include "common/ptx.cuh"
 
 namespace te {
@@ -13,8 +14,6 @@ struct ActivationOptions {
 struct Point {
   float value, slope;
 };
-
-constexpr float kLog2E = 1.4426950408889634f;
 
 // 1 / (1 + 2^x), good to a few float32 ulp in both tails. The hardware tanh would save an
 // instruction, but its absolute error of 2^-11 shows in amax and in FP8's small values.

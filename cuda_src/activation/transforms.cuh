@@ -8,11 +8,12 @@ namespace te {
 template <int kIn, int kOut>
 struct Activation {
   static constexpr int kInputs = kIn, kParts = kOut;
-  ActivationOptions options;
+  using Options = ActivationOptions;
+  Options options;
 
   template <class Args>
   TE_DEVICE void begin(const Args& args, i64, i64) {
-    options = args.activation;
+    options = args.transform;
   }
 };
 

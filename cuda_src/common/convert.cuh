@@ -1,6 +1,7 @@
 // Packs of any float type to float32 and back. GPUs without FP8 instructions get the same bytes.
 #pragma once
 
+#include "common/floats.cuh"
 #include "common/ptx.cuh"
 
 namespace te {
@@ -28,21 +29,6 @@ template <>
 struct Format<e5m2> {
   static constexpr float kMax = 57344;
   static constexpr int kMantissaBits = 2, kBias = 15;
-};
-
-template <int kCount>
-struct Floats {
-  float value[kCount];
-
-  TE_DEVICE float& operator[](int i) { return value[i]; }
-  TE_DEVICE float operator[](int i) const { return value[i]; }
-
-  TE_DEVICE Floats operator*(float factor) const {
-    Floats product;
-    TE_UNROLL
-    for (int i = 0; i < kCount; ++i) product[i] = value[i] * factor;
-    return product;
-  }
 };
 
 constexpr u32 kFloatNan = 0x7fffffff;
@@ -86,6 +72,8 @@ TE_DEVICE Pack<T, kCount> narrow(const Floats<kCount>& v) {
     const int i = w * pack.kPerWord;
     if constexpr (sizeof(T) == 4) {
       pack.word[w] = bit_cast<u32>(v[i]);
+    } else if constexpr (kCount == 1) {
+      pack.word[w] = narrow_pair<T>(v[0], 0);
     } else if constexpr (sizeof(T) == 2) {
       pack.word[w] = narrow_pair<T>(v[i], v[i + 1]);
     } else {

@@ -57,9 +57,10 @@ TE_DEVICE constexpr T greater(T a, T b) {
 // kCount adjacent elements, held as 32-bit words so that narrow types share registers, and aligned
 // so that they move in the widest accesses. Indices should be known at compile time.
 template <class T, int kCount>
-struct alignas(lesser<int>(sizeof(T) * kCount, kVectorBytes)) Pack {
-  static_assert(sizeof(T) * kCount % 4 == 0, "a pack is whole words");
-  static constexpr int kWords = sizeof(T) * kCount / 4;
+struct alignas(greater(4, lesser<int>(sizeof(T) * kCount, kVectorBytes))) Pack {
+  static constexpr bool kWholeWords = sizeof(T) * kCount % 4 == 0;
+  static_assert(kWholeWords || kCount == 1);
+  static constexpr int kWords = kWholeWords ? sizeof(T) * kCount / 4 : 1;
   static constexpr int kPerWord = 4 / sizeof(T);
   using Bits = Select<sizeof(T) == 1, u8, Select<sizeof(T) == 2, u16, u32>>;
 
@@ -67,14 +68,21 @@ struct alignas(lesser<int>(sizeof(T) * kCount, kVectorBytes)) Pack {
 
   TE_DEVICE T operator[](int i) const { return bit_cast<T>(Bits(word[i / kPerWord] >> shift(i))); }
 
-  TE_DEVICE void set(int i, T value) {
-    u32& target = word[i / kPerWord];
-    const u32 others = kPerWord == 1 ? 0 : target & ~(u32{Bits(~0u)} << shift(i));
-    target = others | u32{bit_cast<Bits>(value)} << shift(i);
+  static TE_DEVICE Pack load(const void* from) {
+    if constexpr (kWholeWords) {
+      return *static_cast<const Pack*>(from);
+    } else {
+      return {*static_cast<const Bits*>(from)};
+    }
   }
 
-  static TE_DEVICE Pack load(const void* from) { return *static_cast<const Pack*>(from); }
-  TE_DEVICE void store(void* to) const { *static_cast<Pack*>(to) = *this; }
+  TE_DEVICE void store(void* to) const {
+    if constexpr (kWholeWords) {
+      *static_cast<Pack*>(to) = *this;
+    } else {
+      *static_cast<Bits*>(to) = word[0];
+    }
+  }
 
  private:
   static TE_DEVICE int shift(int i) { return i % kPerWord * 8 * sizeof(T); }

@@ -6,17 +6,6 @@
 
 namespace te {
 
-// NaN only if all are.
-template <int kCount>
-TE_DEVICE float max_magnitude(Floats<kCount> v) {
-  TE_UNROLL
-  for (int half = kCount / 2; half > 0; half /= 2) {
-    TE_UNROLL
-    for (int i = 0; i < half; ++i) v[i] = fmaxf(fabsf(v[i]), fabsf(v[i + half]));
-  }
-  return v[0];
-}
-
 struct AmaxArgs {
   u32* result;
   u64* tally;  // null to raise `result`; else it is overwritten. Zero before and after.
@@ -51,7 +40,7 @@ class Amax {
 
   template <int kCount>
   TE_DEVICE void add(const Floats<kCount>& v) {
-    amax_ = fmaxf(amax_, max_magnitude(v));
+    amax_ = MaxMagnitude()(amax_, v.fold(MaxMagnitude()));
   }
 
   // Called by every thread of every block.

@@ -5,6 +5,8 @@
 
 namespace te {
 
+enum class Scaling { kNone, kDelayed, kCurrent, kMxfp8, kBlock };
+
 // What values are multiplied by, and its inverse in the form that is stored.
 template <class Stored>
 struct Scale {
@@ -38,6 +40,41 @@ TE_DEVICE Scale<e8m0> microscale(float amax) {
   const u32 code = ratio <= 0x1p-127f ? 0 : lesser((bits + 0x7fffff) >> 23, 254u);
 #endif
   return {to_float(e8m0(254 - code)), e8m0(code)};
+}
+
+template <Scaling kScaling>
+using StoredScale = Select<kScaling == Scaling::kMxfp8, e8m0, float>;
+
+// The scale of a block of values of type Held.
+template <class Fp8, Scaling kScaling, class Held>
+TE_DEVICE Scale<StoredScale<kScaling>> block_scale(float amax, const ScaleOptions& options) {
+  if constexpr (kScaling == Scaling::kMxfp8) {
+    return microscale<Fp8>(amax);
+  } else {
+    return scale_to_fit<Fp8>(amax, options, Format<Held>::kMax);
+  }
+}
+
+struct TensorScaleArgs {
+  const float* source;  // the scale (kDelayed) or the amax (kCurrent)
+  float* inverse[2];    // either may be null
+};
+
+// The factor for a whole tensor, or 1 if there is none. The first block stores its inverse.
+template <class Fp8, Scaling kScaling>
+TE_DEVICE float tensor_factor(const TensorScaleArgs& args, const ScaleOptions& options) {
+  if constexpr (kScaling == Scaling::kDelayed || kScaling == Scaling::kCurrent) {
+    float factor = *args.source;
+    if constexpr (kScaling == Scaling::kCurrent) {
+      factor = scale_to_fit<Fp8>(factor, options, Format<float>::kMax).factor;
+    }
+    if (blockIdx.x == 0 && threadIdx.x < 2) {
+      if (float* inverse = args.inverse[threadIdx.x]) *inverse = 1 / factor;
+    }
+    return factor;
+  } else {
+    return 1;
+  }
 }
 
 }  // namespace te

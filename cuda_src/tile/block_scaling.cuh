@@ -12,12 +12,12 @@ namespace te {
 
 // Blocks of kBlockRows x kBlockCols: part of a row, part of a column, or the whole tile. A "line"
 // is that row, column or tile, and a "group" the threads that hold the same stretch of every line.
-template <class Cfg, int kBlockRows, int kBlockCols, bool kMicro>
+template <class Cfg, int kBlockRows, int kBlockCols>
 class BlockScales {
   using G = Geometry<Cfg>;
   using Fp8 = typename Cfg::Output;
-  using Held = Patch<typename Cfg::Input, Cfg::kPatchRows>;
-  using Stored = Select<kMicro, e8m0, float>;
+  using Held = Patch<typename Cfg::Held, Cfg::kPatchRows>;
+  using Stored = StoredScale<Cfg::kScaling>;
 
   static constexpr bool kInRow = kBlockRows == 1, kInColumn = kBlockCols == 1;
   static constexpr int kBlocksDown = Cfg::kTileRows / kBlockRows;
@@ -78,7 +78,8 @@ class BlockScales {
       float amax = cell_[lead][line];
       TE_UNROLL
       for (int g = 1; g < kBlockGroups; ++g) amax = fmaxf(amax, cell_[lead + g][line]);
-      const Scale<Stored> scale = scale_for(amax, args.scale_options);
+      const auto scale =
+          block_scale<Fp8, Cfg::kScaling, typename Cfg::Held>(amax, args.scale_options);
       cell_[lead][line] = scale.factor;
 
       const bool in_rows = i * kBlockRows < rows, in_cols = j * kBlockCols < cols;
@@ -100,15 +101,6 @@ class BlockScales {
       result.row[r] = narrow<Fp8>(v);
     }
     return result;
-  }
-
- private:
-  static TE_DEVICE Scale<Stored> scale_for(float amax, const ScaleOptions& options) {
-    if constexpr (kMicro) {
-      return microscale<Fp8>(amax);
-    } else {
-      return scale_to_fit<Fp8>(amax, options, Format<typename Cfg::Input>::kMax);
-    }
   }
 };
 

@@ -1,4 +1,4 @@
-// The column sums of one strip, in a fixed order. tile/sum_strips.cu adds up the strips.
+// The column sums of one strip, in a fixed order. common/sum_rows.cu adds up the strips.
 #pragma once
 
 #include "common/convert.cuh"
@@ -15,10 +15,7 @@ class ColumnSums {
     float sum[kParts][G::kDown][Cfg::kTileCols];
   };
 
-  TE_DEVICE void add(int part, const Floats<kPatchCols>& v) {
-    TE_UNROLL
-    for (int c = 0; c < kPatchCols; ++c) sum_[part][c] += v[c];
-  }
+  TE_DEVICE void add(int part, const Floats<kPatchCols>& v) { sum_[part] = sum_[part] + v; }
 
   // `sums` is [strips, kParts, cols].
   TE_DEVICE void finish(Shared& shared, float* sums, i64 cols, const Strip<Cfg>& strip) const {

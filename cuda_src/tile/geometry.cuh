@@ -8,13 +8,15 @@
 namespace te {
 
 constexpr int kPatchCols = 8;
+constexpr int kMostPatchRows = 16;  // sizes per-row state; what a patch does not use is dropped
 
 template <class Cfg>
 struct Geometry {
   static constexpr int kAcross = Cfg::kTileCols / kPatchCols;  // patches in a tile's width
   static constexpr int kDown = Cfg::kTileRows / Cfg::kPatchRows;
   static constexpr int kThreads = kAcross * kDown;
-  static_assert(kThreads % kWarpSize == 0 && Cfg::kPatchRows % 4 == 0);
+  static_assert(kThreads % kWarpSize == 0 && Cfg::kPatchRows % 4 == 0 &&
+                Cfg::kPatchRows <= kMostPatchRows);
 
   // This thread's patch, counted in patches and in elements from the tile's corner.
   static TE_DEVICE int across() { return threadIdx.x % kAcross; }

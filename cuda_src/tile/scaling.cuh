@@ -10,13 +10,6 @@
 
 namespace te {
 
-enum class Scaling { kNone, kDelayed, kCurrent, kMxfp8, kBlock };
-
-struct TensorScaleArgs {
-  const float* source;  // the scale (kDelayed) or the amax (kCurrent)
-  float* inverse[2];    // either may be null
-};
-
 // One factor for all, or none: a row is finished as soon as it is computed.
 template <class Cfg, int kParts>
 class TensorScaling {
@@ -26,17 +19,8 @@ class TensorScaling {
   struct Shared {};
 
   template <class Args>
-  TE_DEVICE TensorScaling(const Args& args, Shared&) {
-    if constexpr (Cfg::kScaling != Scaling::kNone) {
-      factor_ = *args.tensor_scale.source;
-      if constexpr (Cfg::kScaling == Scaling::kCurrent) {
-        factor_ = scale_to_fit<Element>(factor_, args.scale_options, Format<float>::kMax).factor;
-      }
-      if (blockIdx.x == 0 && threadIdx.x < 2) {
-        if (float* inverse = args.tensor_scale.inverse[threadIdx.x]) *inverse = 1 / factor_;
-      }
-    }
-  }
+  TE_DEVICE TensorScaling(const Args& args, Shared&)
+      : factor_(tensor_factor<Element, Cfg::kScaling>(args.tensor_scale, args.scale_options)) {}
 
   TE_DEVICE Pack<Element, kPatchCols> hold(const Floats<kPatchCols>& v) const {
     return narrow<Element>(Cfg::kScaling == Scaling::kNone ? v : v * factor_);
@@ -49,25 +33,22 @@ class TensorScaling {
   TE_DEVICE Held colwise(int, const Held& patch) const { return patch; }
 
  private:
-  float factor_ = 1;
+  const float factor_;
 };
 
-// Values wait for their blocks' scales rounded to the input type, as they do in Transformer Engine.
-// So a fused call gives the bytes of the two separate ones, and a patch takes half the registers.
+// Values wait for their blocks' scales rounded to Cfg::Held, the type that an unfused call would
+// store. So both give the same bytes, as in Transformer Engine, and a patch takes fewer registers.
 template <class Cfg, int kParts, bool kRowwise, bool kColwise>
 class BlockScaling {
-  static constexpr bool kMicro = Cfg::kScaling == Scaling::kMxfp8;
   struct Unused {};
   using Result = Patch<typename Cfg::Output, Cfg::kPatchRows>;
 
  public:
-  using Element = typename Cfg::Input;
+  using Element = typename Cfg::Held;
   using Held = Patch<Element, Cfg::kPatchRows>;
   struct Shared {
-    Select<kRowwise, BlockScales<Cfg, Cfg::kBlockRows, Cfg::kBlockCols, kMicro>, Unused>
-        rowwise[kParts];
-    Select<kColwise, BlockScales<Cfg, Cfg::kBlockCols, Cfg::kBlockRows, kMicro>, Unused>
-        colwise[kParts];
+    Select<kRowwise, BlockScales<Cfg, Cfg::kBlockRows, Cfg::kBlockCols>, Unused> rowwise[kParts];
+    Select<kColwise, BlockScales<Cfg, Cfg::kBlockCols, Cfg::kBlockRows>, Unused> colwise[kParts];
   };
 
   template <class Args>

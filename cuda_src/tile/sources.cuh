@@ -5,6 +5,7 @@
 //   release(tile)         when this thread has read it
 #pragma once
 
+#include "common/axes.cuh"
 #include "common/unaligned.cuh"
 #include "tile/geometry.cuh"
 
@@ -15,23 +16,6 @@ enum class Load {
   kAligned,   // rows that start and end on pack boundaries
   kShifted,   // contiguous rows at any address
   kGathered,  // any strides
-};
-
-// Several axes of an array that together make a matrix's rows, or its columns. Innermost first.
-template <int kRank>
-struct Axes {
-  i64 extent[kRank];
-  i64 stride[kRank];
-
-  TE_DEVICE i64 offset(i64 index) const {
-    i64 sum = 0;
-    TE_UNROLL
-    for (int axis = 0; axis < kRank - 1; ++axis) {
-      sum += index % extent[axis] * stride[axis];
-      index /= extent[axis];
-    }
-    return sum + index * stride[kRank - 1];
-  }
 };
 
 // Loads straight into registers. The SM's other blocks hide the wait.

@@ -6,6 +6,8 @@
 //
 // Cfg picks each stage, and a stage that is not asked for compiles to nothing. Each input is read
 // once. te_rtc/ops/tile builds the configuration and the arguments.
+#include "activation/transforms.cuh"
+#include "norm/transform.cuh"
 #include "tile/column_sums.cuh"
 #include "tile/scaling.cuh"
 #include "tile/sinks.cuh"
@@ -46,7 +48,7 @@ struct Tile {
     ScaleOptions scale_options;
     AmaxArgs amax;
     float* column_sums;
-    ActivationOptions activation;
+    typename Transform::Options transform;
   };
 
   struct Shared {

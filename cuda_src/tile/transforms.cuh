@@ -1,11 +1,11 @@
 // Transforms map the elements at one place in kInputs matrices to kParts values. Parts lie side by
 // side in the result.
 //
+//   Options                 the type of args.transform
 //   begin(args, row, col)   before each patch, with the patch's place in the matrix
 //   apply(in, out, r, c)    for the element at (r, c) of the patch
 #pragma once
 
-#include "activation/transforms.cuh"
 #include "common/convert.cuh"
 #include "scaling/scale_grid.cuh"
 #include "tile/geometry.cuh"
@@ -14,6 +14,7 @@ namespace te {
 
 struct Identity {
   static constexpr int kInputs = 1, kParts = 1;
+  using Options = int;  // none
 
   template <class Args>
   TE_DEVICE void begin(const Args&, i64, i64) {}
@@ -23,9 +24,7 @@ struct Identity {
 // Multiplies each block of kBlockRows x kBlockCols by its stored inverse scale. One scale for the
 // whole tensor is a grid of strides 0.
 template <class Stored, int kBlockRows, int kBlockCols, bool kSwizzled>
-struct Rescale {
-  static constexpr int kInputs = 1, kParts = 1;
-  static constexpr int kMostPatchRows = 16;  // those that no patch has are never loaded
+struct Rescale : Identity {
   static constexpr int kRows = kBlockRows == 1 ? kMostPatchRows : 1;
   static constexpr int kCols = kBlockCols == 1 ? kPatchCols : 1;
   float inverse[kRows][kCols];

@@ -21,6 +21,9 @@ def te_rtc_case(case: str, data: Inputs) -> Call | None:
         a, b = te.Quantized(data.a, data.scale), te.Quantized(data.b, data.scale)
         return partial(te.gemm, a, b, trans_b=True, dtype="bfloat16", split_accumulator=split)
 
+    def heads() -> object:
+        return data.x.view(-1, data.n, data.n)
+
     cases: dict[str, Callable[[], Call]] = {
         "quantize": lambda: partial(te.quantize, data.x, rowwise),
         "cast_transpose": lambda: partial(te.quantize, data.x, both),
@@ -42,6 +45,20 @@ def te_rtc_case(case: str, data: Inputs) -> Call | None:
         "dswiglu_ct": lambda: partial(
             te.activation_bwd, data.dy_gated, data.x, "swiglu", quantize=both
         ),
+        "layernorm": lambda: partial(te.layernorm, data.x, data.gamma, data.beta),
+        "layernorm_fp8": lambda: partial(
+            te.layernorm, data.x, data.gamma, data.beta, quantize=rowwise
+        ),
+        "layernorm_bwd": lambda: partial(
+            te.layernorm_bwd, data.dy, data.x, data.gamma, data.mean, data.rstd
+        ),
+        "rmsnorm": lambda: partial(te.rmsnorm, data.x, data.gamma),
+        "rmsnorm_fp8": lambda: partial(te.rmsnorm, data.x, data.gamma, quantize=rowwise),
+        "rmsnorm_bwd": lambda: partial(te.rmsnorm_bwd, data.dy, data.x, data.gamma, data.rstd),
+        "softmax": lambda: partial(te.softmax, data.x, scale=0.125),
+        "softmax_masked": lambda: partial(te.softmax, heads(), scale=0.125, mask=data.mask),
+        "softmax_causal": lambda: partial(te.softmax, heads(), scale=0.125, causal="top_left"),
+        "softmax_bwd": lambda: partial(te.softmax_bwd, data.dy, data.x, scale=0.125),
         "fp8_fast": lambda: gemm(split=False),
         "fp8_split": lambda: gemm(split=True),
     }

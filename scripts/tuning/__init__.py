@@ -1,1 +1,1 @@
-"""Searches the tile kernel's tunings on the GPU at hand: python -m scripts.tuning --help."""
+"""Searches the kernels' tunings on the GPU at hand: python -m scripts.tuning --help."""

@@ -1,6 +1,6 @@
 """Times a grid of tunings for each case, then climbs from the best, one knob at a time.
 
-The winners go into te_rtc/ops/tile/tuning.py by hand, as rules that name their measurement.
+The winners go into the tuning.py of te_rtc/ops/tile or row, as rules that name their measurement.
 """
 
 import argparse
@@ -12,17 +12,19 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 
 from scripts.benchmarks.cases import FAMILIES, SHAPES
 from scripts.tuning import space
+from scripts.tuning.space import Tuning
 from te_rtc.core.gpu import ARCHITECTURES, Gpu
 from te_rtc.core.plan import Plan
 from te_rtc.interop.kind import Call
-from te_rtc.ops.tile.tuning import Tuning
 from te_rtc.runtime import devices
 
+FAMILIES_OF_KERNELS = ("cast", "activation", "norm", "softmax")
 CLIMBERS = 2  # how many of the best each round starts from
 
 
@@ -32,10 +34,14 @@ class Search:
 
     gpu: Gpu
     case: str
-    calls: list[Call]
+    shapes: list[str]
     times: dict[Tuning, list[float]] = field(default_factory=dict)
     _by_steps: dict[object, tuple[float, int]] = field(default_factory=dict)
     _checksums: dict[int, int] = field(default_factory=dict)
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return [space.call_of(self.case, shape) for shape in self.shapes]
 
     @property
     def default(self) -> Tuning:
@@ -60,7 +66,8 @@ class Search:
             if plan.steps not in self._by_steps:
                 self._by_steps[plan.steps] = measure(call, plan)
             microseconds, checksum = self._by_steps[plan.steps]
-            if checksum != self._checksums.setdefault(index, checksum):
+            exact = "norm" not in self.case and "softmax" not in self.case  # sums differ in order
+            if exact and checksum != self._checksums.setdefault(index, checksum):
                 raise SystemExit(f"{self.case} gives other bytes with {tuning}")
             self.times[tuning].append(round(microseconds, 2))
 
@@ -77,18 +84,19 @@ def usable(pool: Executor, gpu: Gpu, plans: dict[Tuning, list[Plan]]) -> dict[Tu
 
 def save(searches: list[Search], path: Path) -> None:
     rows = [
-        {"case": search.case, **asdict(tuning), "store": tuning.store.name, "us": times}
+        {"case": search.case, "shapes": search.shapes, **asdict(tuning), "us": times}
         for search in searches
         for tuning, times in search.times.items()
     ]
-    path.write_text(json.dumps(rows))
+    path.write_text(json.dumps(rows, default=str))
 
 
 def main() -> None:
-    cases = [*FAMILIES["cast"].cases, *FAMILIES["activation"].cases]
+    cases = [case for name in FAMILIES_OF_KERNELS for case in FAMILIES[name].cases]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
+    parser.add_argument("--apart", action="store_true", help="tune each shape by itself")
     parser.add_argument("--no-grid", action="store_true", help="climb from the current tuning")
     parser.add_argument("--rounds", type=int, default=2, help="of climbing")
     parser.add_argument("--seconds", type=float, default=600, help="start no new case after this")
@@ -98,7 +106,8 @@ def main() -> None:
 
     deadline = time.monotonic() + args.seconds
     gpu = ARCHITECTURES[90] if args.compile_only else devices.get(0).gpu
-    searches = [Search(gpu, c, [space.call_of(c, s) for s in args.shapes]) for c in args.cases]
+    groups = [[shape] for shape in args.shapes] if args.apart else [args.shapes]
+    searches = [Search(gpu, case, shapes) for case in args.cases for shapes in groups]
     if not args.compile_only:
         import torch
 
@@ -121,7 +130,14 @@ def main() -> None:
     for search in filter(lambda search: search.times, searches):
         (best,), default = search.best(1), search.default
         changes = {k: v for k, v in asdict(best).items() if v != getattr(default, k)}
-        print(search.case, search.times.get(default), "->", search.times[best], changes)
+        print(
+            search.case,
+            *search.shapes,
+            search.times.get(default),
+            "->",
+            search.times[best],
+            changes,
+        )
 
 
 if __name__ == "__main__":

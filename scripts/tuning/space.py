@@ -4,25 +4,30 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import te_rtc as te
 from scripts.benchmarks.cases import extents
-from te_rtc.core.dtypes import bfloat16, e4m3, float32
+from te_rtc.core.dtypes import bfloat16, bool_, e4m3, float32
 from te_rtc.core.errors import CudaError
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.kernel import Kernel
+from te_rtc.core.plan import Plan
 from te_rtc.core.quantizers import recipe, recipe_of
 from te_rtc.core.spec import Spec
 from te_rtc.interop.kind import Call
 from te_rtc.ops.activation import Backward, Forward
 from te_rtc.ops.cast import Dequantize, Quantize, Transpose
-from te_rtc.ops.tile import TileJob
-from te_rtc.ops.tile import tuning as tuner
+from te_rtc.ops.norm import NormBackward, NormForward
+from te_rtc.ops.norm.shared import Norm
+from te_rtc.ops.row import tuning as row
+from te_rtc.ops.softmax import SoftmaxBackward, SoftmaxForward
+from te_rtc.ops.tile import tuning as tile
 from te_rtc.ops.tile.config import Store
-from te_rtc.ops.tile.tuning import Tuning
 from te_rtc.runtime.compiler import compile_kernel
+
+Tuning: TypeAlias = tile.Tuning | row.Tuning
 
 # Tile rows, tile columns, patch rows.
 GEOMETRIES = (
@@ -42,15 +47,24 @@ GEOMETRIES = (
     (256, 64, 16),
     (256, 128, 16),
 )
-KNOBS: dict[str, tuple[Any, ...]] = {
+TILE_KNOBS: dict[str, tuple[Any, ...]] = {
     "stages": (0, 1, 2, 3, 4),
-    "store": (Store.TMA, Store.DIRECT, Store.STAGED),
+    "store": (Store.TMA, Store.DIRECT),
     "strip_rows": (32, 128, 256, 512, 2048, 1 << 20),
     "waves": (1, 2, 4, 16),
     "evict_first": (False, True),
     "registers": (48, 64, 80, 128),
     "band": (1, 8, 32),
     "flatten": (False, True),
+}
+ROW_KNOBS: dict[str, tuple[Any, ...]] = {
+    "elements": (16, 32, 64),
+    "threads": (128, 256, 512),
+    "most_lanes": (64, 128, 256, 512, 1024),
+    "registers": (32, 40, 48, 64, 80, 96, 128, 168),
+    "stages": (0, 1, 2, 3, 4),
+    "bypass_l1": (False, True),
+    "turns": (1, 2, 4, 1 << 20),
 }
 
 
@@ -64,6 +78,11 @@ def call_of(case: str, shape: str) -> Call:
     def cast(how: object) -> tuple[Any, dict[str, Spec]]:
         return Quantize(recipe_of("how", how)), {"x": x}
 
+    vector, statistic = Spec((cols,), bfloat16), Spec((rows,), float32)
+    scores = Spec((rows // cols, cols, cols) if rows % cols == 0 else (1, rows, cols), bfloat16)
+    rms, mask = {"x": x, "gamma": vector}, Spec(scores.shape[1:], bool_)
+    layer, saved = {**rms, "beta": vector}, {"dy": x, **rms, "rstd": statistic}
+
     operator, args = {
         "quantize": (Quantize(rowwise), {"x": x, "scale": scale}),
         "cast_transpose": (Quantize(both), {"x": x, "scale": scale}),
@@ -75,41 +94,67 @@ def call_of(case: str, shape: str) -> Call:
         "mxfp8_both": cast(te.MXFP8(layout="both")),
         "block_1x128": cast(te.Block((1, 128))),
         "block_128x128": cast(te.Block((128, 128))),
-        "gelu_fp8": (Forward("gelu", rowwise), {"x": x, "scale": scale}),
-        "swiglu_fp8": (Forward("swiglu", rowwise), {"x": x, "scale": scale}),
-        "dgelu_dbias_ct": (Backward("gelu", both, dbias=True), {"dy": x, "x": x, "scale": scale}),
-        "dswiglu_ct": (Backward("swiglu", both), {"dy": half, "x": x, "scale": scale}),
+        "gelu_fp8": (Forward("gelu", recipe=rowwise), {"x": x, "scale": scale}),
+        "swiglu_fp8": (Forward("swiglu", recipe=rowwise), {"x": x, "scale": scale}),
+        "dgelu_dbias_ct": (
+            Backward("gelu", recipe=both, dbias=True),
+            {"dy": x, "x": x, "scale": scale},
+        ),
+        "dswiglu_ct": (Backward("swiglu", recipe=both), {"dy": half, "x": x, "scale": scale}),
+        "layernorm": (NormForward(True), layer),
+        "layernorm_fp8": (NormForward(True, recipe=rowwise), {**layer, "scale": scale}),
+        "layernorm_bwd": (NormBackward(True), {**saved, "mean": statistic}),
+        "rmsnorm": (NormForward(False), rms),
+        "rmsnorm_fp8": (NormForward(False, recipe=rowwise), {**rms, "scale": scale}),
+        "rmsnorm_bwd": (NormBackward(False), saved),
+        "softmax": (SoftmaxForward(0.125), {"x": scores}),
+        "softmax_masked": (SoftmaxForward(0.125), {"x": scores, "mask": mask}),
+        "softmax_causal": (SoftmaxForward(0.125, "top_left"), {"x": scores}),
+        "softmax_bwd": (SoftmaxBackward(0.125), {"dy": scores, "y": scores}),
     }[case]
     return Call(operator, args, operator.outputs(args), device=0)
 
 
-def plan_with(gpu: Gpu, call: Call, tuning: Tuning | None) -> Any:
-    """The plan whose first tile launch takes `tuning`. None is the library's own choice."""
-    pending, choose = [tuning] if tuning else [], tuner.choose
+def _tuner(call: Call) -> Any:
+    return row if isinstance(call.operator, Norm | SoftmaxForward | SoftmaxBackward) else tile
 
-    def chosen(gpu: Gpu, job: TileJob) -> Tuning:
-        return pending.pop() if pending else choose(gpu, job)
 
-    with mock.patch.object(tuner, "choose", chosen):
+def plan_with(gpu: Gpu, call: Call, tuning: Tuning) -> Plan:
+    """The plan whose first launch takes `tuning`."""
+    tuner = _tuner(call)
+    pending, choose = [tuning], tuner.choose
+    with mock.patch.object(
+        tuner, "choose", lambda *job: pending.pop() if pending else choose(*job)
+    ):
         return call.plan(gpu)
 
 
 def default_of(gpu: Gpu, call: Call) -> Tuning:
+    tuner = _tuner(call)
     with mock.patch.object(tuner, "choose", wraps=tuner.choose) as spy:
         call.plan(gpu)
-    return tuner.choose(*spy.call_args_list[0].args)
+    default: Tuning = tuner.choose(*spy.call_args_list[0].args)
+    return default
 
 
 def grid(start: Tuning) -> Iterator[Tuning]:
-    for (rows, cols, patch), stages, store in product(GEOMETRIES, range(3), KNOBS["store"][:2]):
+    if isinstance(start, row.Tuning):
+        knobs = ROW_KNOBS["elements"], ROW_KNOBS["threads"], (256, 512), (64, 128)
+        for elements, threads, lanes, registers in product(*knobs):
+            yield replace(
+                start, elements=elements, threads=threads, most_lanes=lanes, registers=registers
+            )
+        return
+    for (rows, cols, patch), stages, store in product(GEOMETRIES, range(3), TILE_KNOBS["store"]):
         shaped = replace(start, tile_rows=rows, tile_cols=cols, patch_rows=patch)
         yield replace(shaped, stages=stages, store=store, strip_rows=rows * stages)
 
 
 def neighbours(tuning: Tuning) -> Iterator[Tuning]:
-    for rows, cols, patch in GEOMETRIES:
-        yield replace(tuning, tile_rows=rows, tile_cols=cols, patch_rows=patch)
-    for knob, values in KNOBS.items():
+    if isinstance(tuning, tile.Tuning):
+        for rows, cols, patch in GEOMETRIES:
+            yield replace(tuning, tile_rows=rows, tile_cols=cols, patch_rows=patch)
+    for knob, values in (TILE_KNOBS if isinstance(tuning, tile.Tuning) else ROW_KNOBS).items():
         yield from (replace(tuning, **{knob: value}) for value in values)
 
 

@@ -1,13 +1,9 @@
 """Activations, forward and backward. All run on compute capability 8.0 and later."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from te_rtc.array.quantized import call_quantized
-from te_rtc.core.operator import Operator
-from te_rtc.core.quantizers import Array, Quantized, Quantizer, recipe_of
-from te_rtc.interop.dispatch import call
-from te_rtc.interop.kind import Arrays
+from te_rtc.array.quantized import call_fused
+from te_rtc.core.quantizers import Array, Quantized, Quantizer
 from te_rtc.ops.activation import Backward, Forward
 
 
@@ -36,8 +32,8 @@ def activation(
     `alpha` (1.702) is for qgelu, qgeglu and clamped_swiglu; `limit` (7) and `offset` (1) for the
     last. With `quantize`, the same kernel writes a te.Quantized; `out` is then as in te.quantize.
     """
-    options = split_axis, alpha, limit, offset
-    return _run(Forward, name, options, {"x": x}, quantize, -1, out)
+    options = name, split_axis, alpha, limit, offset
+    return call_fused(Forward, options, {"x": x}, quantize, -1, out)
 
 
 def activation_bwd(
@@ -59,23 +55,6 @@ def activation_bwd(
     shape x.shape[split_axis:].
     """
     arrays = {"dy": dy, "x": x}
-    options = split_axis, alpha, limit, offset, dbias
-    dx = _run(Backward, name, options, arrays, quantize, split_axis, out)
+    options = name, split_axis, alpha, limit, offset, dbias
+    dx = call_fused(Backward, options, arrays, quantize, split_axis, out)
     return GradientWithDbias(dx, arrays["dbias"]) if dbias else dx
-
-
-def _run(
-    operator: Callable[..., Operator],
-    name: str,
-    options: tuple[Any, ...],
-    arrays: Arrays,
-    how: Quantizer | None,
-    flatten_axis: int,
-    out: Quantized | None,
-) -> Array:
-    if how is not None:
-        options = name, recipe_of("quantize", how), *options
-        return call_quantized(operator, options, arrays, how, flatten_axis, out)
-    if out is not None:
-        raise ValueError("out is given but quantize is None; out is for quantized results")
-    return call(operator, (name, None, *options), arrays)["data"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from te_rtc.core.operator import Operator
-from te_rtc.core.quantizers import Delayed, Quantized, Quantizer
+from te_rtc.core.quantizers import Array, Delayed, Quantized, Quantizer, recipe_of
 from te_rtc.interop.dispatch import call
 from te_rtc.interop.kind import Arrays
 from te_rtc.ops.cast.sinks import PARTS
@@ -33,3 +33,20 @@ def call_quantized(
         out.how, out.flatten_axis = how, flatten_axis
         return out
     return Quantized(*parts, how, flatten_axis)
+
+
+def call_fused(
+    operator: Callable[..., Operator],
+    options: tuple[Any, ...],
+    arrays: Arrays,
+    quantize: Quantizer | None,
+    flatten_axis: int,
+    out: Quantized | None,
+) -> Array:
+    """For an operator whose last option is a recipe, or None for a plain result."""
+    if quantize is not None:
+        options = *options, recipe_of("quantize", quantize)
+        return call_quantized(operator, options, arrays, quantize, flatten_axis, out)
+    if out is not None:
+        raise ValueError("out is given but quantize is None; out is for quantized results")
+    return call(operator, (*options, None), arrays)["data"]

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 MIN_CAPABILITY = 80
+_REGISTERS = 65536  # of an SM
+_RESERVED_SHARED = 1024  # bytes that the driver adds to each block
+_MOST_BLOCKS = 16  # that every SM can hold
 
 
 class Feature(Enum):
@@ -32,6 +35,13 @@ class Gpu:
 
     def has(self, feature: Feature) -> bool:
         return self.capability >= feature.since
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many such blocks to count on in one SM; at least one."""
+        most_threads = 2048 if self.capability in (80, 90, 100) else 1536
+        by_shared = (self.shared_bytes + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+        by_threads = min(most_threads, _REGISTERS // registers) // threads
+        return max(1, min(by_shared, by_threads, _MOST_BLOCKS))
 
     @property
     def target(self) -> str:

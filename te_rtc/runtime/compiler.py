@@ -21,7 +21,7 @@ SOURCE_ROOT = next(p / "cuda_src" for p in (_PACKAGE, _PACKAGE.parent) if (p / "
 MIN_NVRTC = (12, 8)
 
 # Kernels ask for each fused multiply-add by name, so that every path rounds alike.
-_OPTIONS = ("--std=c++20", "--fmad=false")
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false")
 
 
 class Binary(NamedTuple):

@@ -262,12 +262,10 @@ def test_fused_call_reads_its_input_once_and_needs_little_scratch(call, scaling,
 @pytest.mark.parametrize("scaling", RECIPES)
 @pytest.mark.parametrize("call", FUSED)
 def test_kernels_do_not_depend_on_the_row_count(call, scaling):
-    """But for a transposed copy, whose rows are aligned or not."""
-
     def kernels(layout, counts):
         how = RECIPES[scaling](layout=layout)
         return {kernel for rows in counts for kernel in plan_of(call, how, 90, rows)[0].kernels}
 
     counts = [*range(1, 35), 50, 127, 128, 129, 1000, 1024, 5743, 16384, 1 << 20]
     assert kernels("rowwise", counts) == kernels("rowwise", [2048])
-    assert kernels("both", counts) == kernels("both", [2047, 2048])
+    assert kernels("both", counts) == kernels("both", [2048])

@@ -8,7 +8,7 @@ from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType, as_dtype
 from te_rtc.core.errors import require_bool, require_choice, require_int, require_number
 from te_rtc.core.gpu import Gpu
-from te_rtc.core.plan import Plan
+from te_rtc.core.plan import Argument, Plan, f32
 from te_rtc.core.quantizers import Recipe
 from te_rtc.core.spec import (
     HostArray,
@@ -21,13 +21,13 @@ from te_rtc.core.spec import (
 )
 from te_rtc.ops.activation.functions import ACTIVATIONS, Function, Options, Point
 from te_rtc.ops.cast.sinks import Sinks
-from te_rtc.ops.tile import Matrix, Values
+from te_rtc.ops.matrix import Matrix
+from te_rtc.ops.tile import Values
 
 
 @dataclass(frozen=True)
 class _Activation:
     name: str
-    recipe: Recipe | None = None
     split_axis: int = -1  # x is [..., halves * n], or with -2 [..., halves, n]
     alpha: float | None = None
     limit: float | None = None
@@ -51,6 +51,10 @@ class _Activation:
     def _options(self) -> Options:
         """Rounded to float32, as the kernel has them."""
         return Options(*(float(np.float32(value)) for value in Options(**self._given)))
+
+    @property
+    def _arguments(self) -> Argument:
+        return tuple(map(f32, self._options))
 
     @property
     def _functions(self) -> list[Function]:
@@ -84,9 +88,9 @@ class _Activation:
     def _halves(self, x: Spec) -> tuple[Matrix, ...]:
         count = len(self._functions)
         if self.split_axis == -1:
-            return _rows_of("x", x).side_by_side(count)
+            return Matrix.along_last_axis("x", x).side_by_side(count)
         strides = x.strides[:-2] + x.strides[-1:]
-        first = _rows_of("x", Spec(self._y_shape(x.shape), x.dtype, strides, x.align))
+        first = Matrix.along_last_axis("x", Spec(self._y_shape(x.shape), x.dtype, strides, x.align))
         return tuple(first.moved(half * x.strides[-2]) for half in range(count))
 
     def _transform(self, direction: str) -> str:
@@ -94,13 +98,11 @@ class _Activation:
         return f"{'Gated' * (len(types) > 1)}{direction}<{', '.join(types)}>"
 
 
-def _rows_of(name: str, spec: Spec) -> Matrix:
-    return Matrix.of(name, spec, max(spec.ndim - 1, 0))
-
-
 @dataclass(frozen=True)
 class Forward(_Activation):
     """y = f(x), or f(a) * g(b)."""
+
+    recipe: Recipe | None = None
 
     def _sinks(self, shape: Shape, dtype: DType) -> Sinks:
         y_shape = self._y_shape(shape)
@@ -119,7 +121,7 @@ class Forward(_Activation):
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
         x, options = args["x"], self._options
         keeps_zero = any(f.at(np.zeros(()), options)[0] == 0 for f in self._functions)
-        values = Values(self._halves(x), self._transform("Forward"), 1, options, keeps_zero)
+        values = Values(self._halves(x), self._transform("Forward"), 1, self._arguments, keeps_zero)
         return self._sinks(x.shape, x.dtype).plan(gpu, values, args)
 
 
@@ -128,6 +130,7 @@ class Backward(_Activation):
     """dx from `dy` and the forward input `x`; with `dbias`, also its sum over the rows."""
 
     dbias: bool = False
+    recipe: Recipe | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -157,6 +160,6 @@ class Backward(_Activation):
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
         x = args["x"]
         halves = self._halves(x)
-        inputs = *halves, _rows_of("dy", args["dy"])
-        values = Values(inputs, self._transform("Backward"), len(halves), self._options)
+        inputs = *halves, Matrix.along_last_axis("dy", args["dy"])
+        values = Values(inputs, self._transform("Backward"), len(halves), self._arguments)
         return self._sinks(x.shape, x.dtype).plan(gpu, values, args)

@@ -21,8 +21,9 @@ from te_rtc.core.spec import (
 )
 from te_rtc.ops.cast import numerics
 from te_rtc.ops.cast.scale_layout import ScaleLayout
-from te_rtc.ops.tile import Matrix, ScaleGrid, TileJob, Values, plan_job
-from te_rtc.ops.tile.matrix import split_at
+from te_rtc.ops.matrix import Matrix, split_at
+from te_rtc.ops.scaling import ScaleGrid
+from te_rtc.ops.tile import TileJob, Values, plan_job
 
 _WHOLE_TENSOR = (128, 128)  # any block will do for a grid whose strides are 0
 

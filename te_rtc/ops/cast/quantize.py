@@ -8,8 +8,8 @@ from te_rtc.core.plan import Plan
 from te_rtc.core.quantizers import Recipe
 from te_rtc.core.spec import HostArrays, Shape, Specs, require_dtype
 from te_rtc.ops.cast.sinks import Sinks
-from te_rtc.ops.tile import Matrix, Values
-from te_rtc.ops.tile.matrix import split_at
+from te_rtc.ops.matrix import Matrix, split_at
+from te_rtc.ops.tile import Values
 
 
 @dataclass(frozen=True)

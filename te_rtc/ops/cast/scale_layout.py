@@ -8,7 +8,7 @@ from te_rtc.core import dtypes
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.quantizers import Recipe
 from te_rtc.core.spec import HostArray, Spec, ceil_div, round_up
-from te_rtc.ops.tile import ScaleGrid
+from te_rtc.ops.scaling import ScaleGrid
 
 # cuBLASLt's atom of MXFP8 scales is 128 lines, as 4 x 32, by 4 blocks.
 _ATOM_LINES, _ATOM_BLOCKS = 128, 4

@@ -17,9 +17,12 @@ from te_rtc.core.quantizers import Recipe
 from te_rtc.core.spec import HostArray, HostArrays, Shape, Spec, Specs, require_scalar
 from te_rtc.ops.cast import numerics
 from te_rtc.ops.cast.scale_layout import ScaleLayout
-from te_rtc.ops.tile import Amax, Matrix, ScaleGrid, TileJob, Values, plan_job
+from te_rtc.ops.matrix import Matrix
+from te_rtc.ops.scaling import Amax
+from te_rtc.ops.tile import TileJob, Values, plan_job
 
 PARTS = ("data", "scale_inv", "colwise_data", "colwise_scale_inv", "amax")  # of a te.Quantized
+MEASURED = Amax(Pointer("amax"), accumulate=False)
 _SCALAR = Spec((1,), float32)
 
 
@@ -30,7 +33,7 @@ class Sinks:
     recipe: Recipe | None  # None stores the values as `data`, in `dtype`
     shape: Shape
     split: int  # how many leading axes are rows
-    dtype: DType  # of the operator's input
+    dtype: DType  # of dbias and plain data, and what block scaling first rounds the values to
     dbias: bool = False
 
     @property
@@ -99,9 +102,9 @@ class Sinks:
             results[f"{prefix}scale_inv"] = layout.store(inverse)
         return results
 
-    def plan(self, gpu: Gpu, values: Values, args: Specs) -> Plan:
-        recipe, outputs = self.recipe, self.outputs(args)
-        specs = {**outputs, **args}
+    def job(self, values: Values, args: Specs) -> TileJob:
+        """The one pass that writes everything. With Current, amax must be there before it."""
+        recipe, specs = self.recipe, {**self.outputs(args), **args}
 
         def pointer(name: str) -> Pointer | None:
             return Pointer(name) if name in specs else None
@@ -115,42 +118,43 @@ class Sinks:
             rowwise=target("data", self.split),
             colwise=target("colwise_data", len(self.shape) - self.split if turned else self.split),
             recipe=recipe,
+            held=self.dtype,
             dbias=pointer("dbias"),
             noop=pointer("noop"),
         )
-        plan = Plan()
-        if job.noop:  # a skipped call must not hand out uninitialised memory
-            fresh = (name for name in outputs if name not in args and specs[name].size)
-            plan = Plan(tuple(Zero(Pointer(name), specs[name].nbytes) for name in fresh))
         if recipe is None:
-            return plan + plan_job(gpu, job)
+            return job
         if recipe.block:
-            return plan + self._plan_blocks(gpu, recipe, job, specs)
-
+            grids = {
+                prefix: layout.addressed(f"{prefix}scale_inv", specs[f"{prefix}scale_inv"])
+                for prefix, layout in self._directions(recipe).items()
+            }
+            return replace(job, rowwise_scales=grids.get(""), colwise_scales=grids.get("colwise_"))
         job = replace(job, scale_inverses=(pointer("scale_inv"), pointer("colwise_scale_inv")))
-        amax = Pointer("amax")
-        if recipe.scaling == "delayed":
-            job = replace(job, scale_source=Pointer("scale"), amax=Amax(amax, "amax" in args))
-            return plan + plan_job(gpu, job)
-        measure = TileJob(values, amax=Amax(amax, accumulate=False), noop=job.noop)
-        return plan + plan_job(gpu, measure) + plan_job(gpu, replace(job, scale_source=amax))
+        if recipe.scaling == "current":
+            return replace(job, scale_source=MEASURED.pointer)
+        amax = MEASURED._replace(accumulate="amax" in args)
+        return replace(job, scale_source=Pointer("scale"), amax=amax)
 
-    def _plan_blocks(self, gpu: Gpu, recipe: Recipe, job: TileJob, specs: Specs) -> Plan:
-        grids: dict[str, ScaleGrid] = {
-            prefix: layout.addressed(f"{prefix}scale_inv", specs[f"{prefix}scale_inv"])
-            for prefix, layout in self._directions(recipe).items()
-        }
-        job = replace(job, rowwise_scales=grids.get(""), colwise_scales=grids.get("colwise_"))
-        values = job.values
-        if values.parts == 1 or all(values.part_cols % g.block[1] == 0 for g in grids.values()):
-            return plan_job(gpu, job)
+    def plan(self, gpu: Gpu, values: Values, args: Specs) -> Plan:
+        job, plan = self.job(values, args), Plan()
+        if job.noop:  # a skipped call must not hand out uninitialised memory
+            fresh = {
+                n: spec for n, spec in self.outputs(args).items() if n not in args and spec.size
+            }
+            plan = Plan(tuple(Zero(Pointer(name), spec.nbytes) for name, spec in fresh.items()))
+        if job.scale_source == MEASURED.pointer:
+            plan += plan_job(gpu, TileJob(values, amax=MEASURED, noop=job.noop))
+        grids = filter(None, (job.rowwise_scales, job.colwise_scales))
+        if values.parts == 1 or all(values.part_cols % grid.block[1] == 0 for grid in grids):
+            return plan + plan_job(gpu, job)
         # A block would straddle two parts, which no one tile holds. Blocks are scaled from values
         # rounded to the input type, so a stop in memory changes no byte.
         scratch = {"unquantized": Spec(self._matrix, self.dtype)}
         plain = Matrix.dense("unquantized", self.dtype, *self._matrix)
         store = plan_job(gpu, TileJob(values, plain, dbias=job.dbias))
         cast = plan_job(gpu, replace(job, values=Values((plain,)), dbias=None))
-        return Plan(scratch=scratch) + store + cast
+        return plan + Plan(scratch=scratch) + store + cast
 
 
 def _tensor_scaled(recipe: Recipe, matrix: HostArray, args: HostArrays) -> dict[str, HostArray]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.plan import Plan
 from te_rtc.core.spec import HostArrays, Spec, Specs
-from te_rtc.ops.tile import Matrix, copy
-from te_rtc.ops.tile.matrix import split_at
+from te_rtc.ops.matrix import Matrix, split_at
+from te_rtc.ops.tile import copy
 
 
 @dataclass(frozen=True)

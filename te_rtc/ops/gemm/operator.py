@@ -22,8 +22,7 @@ from te_rtc.core.spec import (
     require_shape,
 )
 from te_rtc.ops.gemm.plan import Side, plan_product, promote
-from te_rtc.ops.tile import Matrix
-from te_rtc.ops.tile.matrix import split_at
+from te_rtc.ops.matrix import Matrix, split_at
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from te_rtc.core.matmul import BETA_OFFSET, WORKSPACE_ALIGN, Factor, Matmul, bia
 from te_rtc.core.plan import Launch, Plan, Zero
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import VECTOR_BYTES, Spec, round_up
-from te_rtc.ops.tile import Matrix, copy
+from te_rtc.ops.matrix import Matrix
+from te_rtc.ops.tile import copy
 
 _MIB = 1 << 20
 _N_MULTIPLE = 8  # 16 bytes of the narrowest result

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from te_rtc.core.dtypes import DType
 from te_rtc.core.kernel import CudaType
+from te_rtc.ops.scaling import Scaling
 
 PATCH_COLS = 8
 
@@ -24,19 +25,12 @@ class Store(Enum):
     TRANSPOSED = auto()
 
 
-class Scaling(Enum):
-    NONE = auto()
-    DELAYED = auto()
-    CURRENT = auto()
-    MXFP8 = auto()
-    BLOCK = auto()
-
-
 @dataclass(frozen=True)
 class TileConfig:
     """Cfg of cuda_src/tile/tile.cu."""
 
     input: DType
+    held: DType
     output: DType
     transform: CudaType
     mask_edges: bool

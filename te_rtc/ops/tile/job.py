@@ -1,11 +1,15 @@
 """What one launch of the tile kernel is asked to compute."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from te_rtc.core.dtypes import DType
+from te_rtc.core.plan import Argument, i32
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.quantizers import Recipe
-from te_rtc.ops.tile.matrix import Matrix
+from te_rtc.ops.matrix import Matrix
+from te_rtc.ops.scaling import Amax, ScaleGrid
+
+NO_OPTIONS = i32(0)
 
 
 @dataclass(frozen=True)
@@ -13,10 +17,11 @@ class Values:
     """A matrix of float32 values that exists only in registers: a transform of the inputs."""
 
     inputs: tuple[Matrix, ...]  # of one shape and dtype
-    transform: str = "Identity"  # a type of cuda_src/tile/transforms.cuh
+    transform: str = "Identity"  # a type with the interface of cuda_src/tile/transforms.cuh
     parts: int = 1  # results of each input's shape, which lie side by side
-    activation: tuple[float, float, float] = (0.0, 0.0, 0.0)  # alpha, limit, offset
+    options: Argument = NO_OPTIONS  # the transform's
     keeps_zero: bool = True  # whether zero inputs give zero, as they must past the edges
+    positional: bool = False  # whether the transform asks where an element is
 
     @property
     def rows(self) -> int:
@@ -31,20 +36,6 @@ class Values:
         return self.parts * self.part_cols
 
 
-class ScaleGrid(NamedTuple):
-    """One scale for each block, in the values' orientation; extents include any padding."""
-
-    pointer: Pointer
-    block: tuple[int, int]
-    shape: tuple[int, int]
-    strides: tuple[int, int] | None  # None for cuBLASLt's swizzle
-
-
-class Amax(NamedTuple):
-    pointer: Pointer
-    accumulate: bool
-
-
 @dataclass(frozen=True)
 class TileJob:
     """Targets have contiguous rows. One that is larger than the values is filled with zeros."""
@@ -53,6 +44,7 @@ class TileJob:
     rowwise: Matrix | None = None
     colwise: Matrix | None = None
     recipe: Recipe | None = None  # None converts without scaling
+    held: DType | None = None  # what values are rounded to before block scaling
     scale_source: Pointer | None = None  # the scale (delayed) or the amax (current)
     scale_inverses: tuple[Pointer | None, Pointer | None] = (None, None)
     rowwise_scales: ScaleGrid | None = None  # with no recipe, the scales that the transform reads

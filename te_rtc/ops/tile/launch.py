@@ -1,19 +1,18 @@
 """Turns a job into launches: the grid, and the argument struct of cuda_src/tile/tile.cu."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from te_rtc.core.dtypes import DType, float32
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.kernel import Kernel
-from te_rtc.core.plan import TALLY, Argument, Launch, Plan, TensorMap, f32, i32, i64
-from te_rtc.core.pointer import Pointer
-from te_rtc.core.spec import Spec, ceil_div, round_up
+from te_rtc.core.plan import Argument, Launch, Plan, TensorMap, i32, i64
+from te_rtc.core.spec import ceil_div, round_up
+from te_rtc.ops.matrix import Matrix, axes_argument
+from te_rtc.ops.scaling import amax_argument, grid_argument, options_argument
+from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 from te_rtc.ops.tile import tuning as tuner
 from te_rtc.ops.tile.config import Load, Store, TileConfig
-from te_rtc.ops.tile.job import ScaleGrid, TileJob, Values
-from te_rtc.ops.tile.matrix import Axis, Matrix
+from te_rtc.ops.tile.job import TileJob, Values
 
-_STRIP_SUMS = "strip_sums"
 _LEAST_DBIAS_STRIP = 128  # rows; keeps the partial sums under 2% of a 16-bit input
 
 
@@ -55,14 +54,20 @@ def plan_job(gpu: Gpu, job: TileJob) -> Plan:
     kernel = Kernel("tile/tile.cu", "tile", config)
     plan = Plan((Launch(kernel, blocks, config.threads, args, config.shared_bytes),))
     if job.dbias:
-        plan += _sum_strips(strips, job.values.cols, job.dbias, job.values.inputs[0].dtype)
+        plan += sum_rows(strips, job.values.cols, (job.dbias,), job.values.inputs[0].dtype)
     return plan
 
 
 def _along_memory(job: TileJob) -> TileJob:
     """Reads transposed views the way they lie, where the two sinks can simply trade places."""
     values = job.values
-    if job.dbias or job.rowwise_scales or job.colwise_scales or values.parts > 1:
+    if (
+        job.dbias
+        or job.rowwise_scales
+        or job.colwise_scales
+        or values.parts > 1
+        or values.positional
+    ):
         return job
     if not all(m.T.has_contiguous_rows and not m.has_contiguous_rows for m in values.inputs):
         return job
@@ -75,7 +80,7 @@ def _flattened(job: TileJob, cols: int) -> TileJob:
     values, grid = job.values, job.rowwise_scales
     matrices = (*values.inputs, *filter(None, [job.rowwise]))
     size = values.rows * values.cols
-    if job.colwise or job.dbias or size == 0 or size % cols:
+    if job.colwise or job.dbias or values.positional or size == 0 or size % cols:
         return job
     if any((m.rows, m.cols, m.pitch) != (values.rows, values.cols, values.cols) for m in matrices):
         return job
@@ -94,7 +99,7 @@ def _flattened(job: TileJob, cols: int) -> TileJob:
 
 
 def _arguments(job: TileJob, config: TileConfig, schedule: Argument) -> tuple[Argument, ...]:
-    values, recipe, amax = job.values, job.recipe, job.amax
+    values = job.values
     return (
         tuple(_input(matrix, config) for matrix in values.inputs),
         _outputs(job.rowwise, config.rowwise, values.parts, config),
@@ -104,12 +109,12 @@ def _arguments(job: TileJob, config: TileConfig, schedule: Argument) -> tuple[Ar
         schedule,
         job.noop,
         (job.scale_source, job.scale_inverses),
-        _scale_grid(job.rowwise_scales),
-        _scale_grid(job.colwise_scales),
-        (f32(recipe.epsilon if recipe else 0), i32(recipe.power_of_two if recipe else 0)),
-        (amax.pointer, None if amax.accumulate else TALLY) if amax else (None, None),
-        Pointer(_STRIP_SUMS) if job.dbias else None,
-        tuple(map(f32, values.activation)),
+        grid_argument(job.rowwise_scales),
+        grid_argument(job.colwise_scales),
+        options_argument(job.recipe),
+        amax_argument(job.amax),
+        PARTIAL_SUMS if job.dbias else None,
+        values.options,
     )
 
 
@@ -120,13 +125,10 @@ def _tensor_map(matrix: Matrix, config: TileConfig) -> TensorMap:
 
 
 def _input(matrix: Matrix, config: TileConfig) -> Argument:
-    def axes(given: tuple[Axis, ...]) -> Argument:
-        padded = given + (Axis(1, 0),) * (config.rank - len(given))
-        return (*(i64(max(1, a.extent)) for a in padded), *(i64(a.stride) for a in padded))
-
     if config.load is Load.TMA:
         return _tensor_map(matrix, config)
-    return matrix.pointer, axes(matrix.row_axes), axes(matrix.col_axes)
+    axes = matrix.row_axes, matrix.col_axes
+    return matrix.pointer, *(axes_argument(each, config.rank) for each in axes)
 
 
 def _outputs(target: Matrix | None, store: Store, parts: int, config: TileConfig) -> Argument:
@@ -142,31 +144,3 @@ def _outputs(target: Matrix | None, store: Store, parts: int, config: TileConfig
     if store is Store.TRANSPOSED:
         return tuple(output(part.T) for part in target.T.side_by_side(parts))
     return tuple(map(output, target.side_by_side(parts)))
-
-
-def _scale_grid(grid: ScaleGrid | None) -> Argument:
-    if grid is None:
-        return None, *(i64(0),) * 4
-    return grid.pointer, *map(i64, grid.shape + (grid.strides or (0, 0)))
-
-
-@dataclass(frozen=True)
-class SumStripsConfig:
-    """Cfg of cuda_src/tile/sum_strips.cu."""
-
-    output: DType
-    cols: int = 32
-    lanes: int = 8
-
-
-def _sum_strips(strips: int, cols: int, total: Pointer, dtype: DType) -> Plan:
-    config = SumStripsConfig(dtype)
-    threads = config.cols * config.lanes
-    launch = Launch(
-        Kernel("tile/sum_strips.cu", "sum_strips", config),
-        blocks=max(1, ceil_div(cols, config.cols)),
-        threads=threads,
-        args=(Pointer(_STRIP_SUMS), total, i64(strips), i64(cols)),
-        shared_bytes=threads * float32.size,
-    )
-    return Plan((launch,), {_STRIP_SUMS: Spec((strips, cols), float32)})

@@ -6,14 +6,13 @@ from te_rtc.core import dtypes
 from te_rtc.core.gpu import Feature, Gpu
 from te_rtc.core.kernel import CudaType
 from te_rtc.core.spec import VECTOR_BYTES
-from te_rtc.ops.tile.config import PATCH_COLS, Load, Scaling, Store, TileConfig
+from te_rtc.ops.matrix import Matrix
+from te_rtc.ops.scaling import Scaling
+from te_rtc.ops.tile.config import PATCH_COLS, Load, Store, TileConfig
 from te_rtc.ops.tile.job import TileJob
-from te_rtc.ops.tile.matrix import Matrix
 
 _TMA_MAX_EXTENT = 2**31 - 256  # coordinates are 32-bit, and the last tile overhangs
 _TMA_MAX_PITCH = 2**40
-_REGISTERS_PER_SM = 65536
-_RESERVED_SHARED = 1024  # bytes that the driver adds to each block
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
     colwise_store = Store.TRANSPOSED if job.transposes else _store(gpu, job, job.colwise, tuning)
     config = TileConfig(
         input=source,
+        held=job.held if job.held and job.block else source,
         output=output,
         transform=CudaType(values.transform),
         mask_edges=not values.keeps_zero,
@@ -58,7 +58,7 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
         rank=max(len(axes) for m in values.inputs for axes in (m.row_axes, m.col_axes)),
         rowwise=_store(gpu, job, job.rowwise, tuning),
         colwise=colwise_store if job.colwise else Store.NONE,
-        scaling=Scaling[recipe.scaling.upper()] if recipe else Scaling.NONE,
+        scaling=Scaling.of(recipe),
         block_rows=block_rows,
         block_cols=block_cols,
         swizzled=recipe is not None and recipe.scales == "swizzled",
@@ -72,9 +72,8 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
     ).with_shared_bytes(len(values.inputs), values.parts)
     if config.shared_bytes > gpu.shared_bytes and tuning.stages > 0:
         return configure(gpu, job, replace(tuning, stages=tuning.stages - 1))
-    by_registers = _REGISTERS_PER_SM // (config.threads * tuning.registers)
-    by_shared = (gpu.shared_bytes + _RESERVED_SHARED) // (config.shared_bytes + _RESERVED_SHARED)
-    return replace(config, min_blocks=max(1, min(by_registers, by_shared)))
+    resident = gpu.resident_blocks(config.threads, tuning.registers, config.shared_bytes)
+    return replace(config, min_blocks=resident)
 
 
 def _fits_tma(gpu: Gpu, matrix: Matrix) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from te_rtc.core.dtypes import DType
 from te_rtc.core.errors import require_int
+from te_rtc.core.plan import Argument, i64
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import VECTOR_BYTES, Shape, Spec
 
@@ -13,6 +14,12 @@ from te_rtc.core.spec import VECTOR_BYTES, Shape, Spec
 class Axis(NamedTuple):
     extent: int
     stride: int  # in elements
+
+
+def axes_argument(axes: tuple[Axis, ...], rank: int) -> Argument:
+    """An Axes<rank> of cuda_src/common/axes.cuh."""
+    padded = axes + (Axis(1, 0),) * (rank - len(axes))
+    return (*(i64(max(1, a.extent)) for a in padded), *(i64(a.stride) for a in padded))
 
 
 def split_at(flatten_axis: int, shape: Shape) -> int:
@@ -55,6 +62,10 @@ class Matrix:
         rows = _merged(shape[:split], strides[:split], math.prod(shape[split:]))
         cols = _merged(shape[split:], strides[split:], 1)
         return Matrix(Pointer(name), spec.dtype, rows, cols, spec.align)
+
+    @staticmethod
+    def along_last_axis(name: str, spec: Spec) -> "Matrix":
+        return Matrix.of(name, spec, max(spec.ndim - 1, 0))
 
     @staticmethod
     def dense(name: str, dtype: DType, rows: int, cols: int, pitch: int | None = None) -> "Matrix":

@@ -1,0 +1,93 @@
+// LayerNorm (kCenters) and RMSNorm. The row is read once and stays in registers, packed.
+#include "norm/formula.cuh"
+#include "row/sink.cuh"
+
+namespace te {
+
+template <class Cfg>
+struct NormForwardArgs {
+  Operand<typename Cfg::Input, Cfg::kRank> x, residual;
+  Operand<typename Cfg::Weight, 1> gamma, beta;
+  typename Cfg::Input* summed;  // x + residual
+  float *mean, *rstd;
+  i64 rows, cols;
+  float eps;
+  typename RowSink<Cfg>::Args y;
+};
+
+// The row that is normalized: x, or its sum with the residual, rounded as it is stored.
+template <class Cfg>
+TE_DEVICE auto load_summed(const NormForwardArgs<Cfg>& args, const Row<Cfg>& row) {
+  if constexpr (Cfg::kResidual) {
+    const auto summed =
+        row.keep([x = row.load(args.x), residual = row.load(args.residual)](auto at) {
+          return narrow<typename Cfg::Input>(widen(x(at)) + widen(residual(at)));
+        });
+    row.store(args.summed, summed);
+    return summed;
+  } else {
+    return row.load(args.x);
+  }
+}
+
+template <class Cfg>
+__global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
+    norm_forward(const __grid_constant__ NormForwardArgs<Cfg> args) {
+  using R = Row<Cfg>;
+  struct Shared {
+    typename RowReduction<Cfg>::Shared reduction;
+    typename RowSink<Cfg>::Shared sink;
+  };
+  static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
+  auto& shared = *static_cast<Shared*>(ptx::shared_memory());
+  RowReduction<Cfg> reduce(shared.reduction);
+  ptx::await_prior_grid();
+  ptx::admit_next_grid();
+  RowSink<Cfg> sink(args.y);
+
+  i64 group = R::first_group();
+  do {
+    const R row(R::index_in(group), args.rows, args.cols);
+    const auto x = load_summed(args, row);
+    const float share = 1.f / row.cols;
+
+    float mean = 0, variance;
+    if constexpr (Cfg::kCenters) {
+      row.each([&](auto at) { mean += unpack(x(at)).fold(Sum()); });
+      mean = reduce(mean, Sum()) * share;
+      // Centred values give the variance, and what rounding left in the mean.
+      Floats<2> sums{};
+      row.each([&](auto at) {
+        const auto centred = unpack(x(at)) - (at.inside ? mean : 0);
+        sums = {sums[0] + centred.fold(Sum()), dot(centred, centred, sums[1])};
+      });
+      sums = reduce(sums, Sum()) * share;
+      mean += sums[0];
+      variance = fmaf(-sums[0], sums[0], sums[1]);
+      variance = variance < 0 ? 0 : variance;
+    } else {
+      float squares = 0;
+      row.each([&](auto at) {
+        const auto v = unpack(x(at));
+        squares = dot(v, v, squares);
+      });
+      variance = reduce(squares, Sum()) * share;
+    }
+    const float rstd = 1 / sqrtf(variance + args.eps);
+    if (row.leads) {
+      if constexpr (Cfg::kCenters) args.mean[row.index] = mean;
+      args.rstd[row.index] = rstd;
+    }
+
+    sink.write(row, [&](auto at) {
+      const auto v = unpack(x(at)), gamma = widen(R::weight(args.gamma, at));
+      const auto beta = Cfg::kCenters ? widen(R::weight(args.beta, at)) : gamma;
+      const float factor = at.inside ? rstd : 0;
+      return v.of([&](int i) { return normalize<Cfg>(v[i], mean, factor, gamma[i], beta[i]); });
+    });
+    group += R::group_step();
+  } while (group * Cfg::kRows < args.rows);
+  sink.finish(shared.sink);
+}
+
+}  // namespace te

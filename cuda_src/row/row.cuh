@@ -1,0 +1,158 @@
+// One thread's share of a row. Norms and softmaxes are written as passes over it, and Cfg decides
+// who holds the row:
+//
+//   kLanes < 32     several rows to a warp
+//   kLanes >= 32    a warp, or several; a block has kRows rows
+//   kCluster > 1    each block of a cluster has one stretch of the row
+//   kChunks == 0    no one: the row is streamed, and each pass reads it again
+//
+// A thread has chunks of kVector adjacent elements, kLanes chunks apart.
+#pragma once
+
+#include "common/axes.cuh"
+#include "common/convert.cuh"
+
+namespace te {
+
+// A matrix whose columns are contiguous, unless chunks are single elements.
+template <class T, int kRank>
+struct Operand {
+  const T* data;
+  Axes<kRank> rows;
+  i64 col_stride;
+};
+
+template <class Cfg>
+class Row {
+ public:
+  static constexpr int kVector = Cfg::kVector;
+  static constexpr int kThreads = Cfg::kLanes * Cfg::kRows;
+  static constexpr int kStep = Cfg::kLanes * kVector;
+  static constexpr bool kStreams = Cfg::kChunks == 0;
+  static_assert(kThreads % kWarpSize == 0 && (!kStreams || Cfg::kCluster == 1));
+
+  using Values = Floats<kVector>;
+  using Col = Select<kStreams, i64, int>;
+  template <class T>
+  using Chunk = Pack<T, kVector>;
+
+  // Where a chunk is. All threads visit as many, so that passes may shuffle; those past the row's
+  // ends load zeros and store nothing.
+  struct Place {
+    int chunk;
+    Col col;
+    bool inside;
+  };
+
+  // Clusters take groups of kRows rows in turn.
+  static TE_DEVICE i64 first_group() { return blockIdx.x / Cfg::kCluster; }
+  static TE_DEVICE i64 group_step() { return gridDim.x / Cfg::kCluster; }
+  static TE_DEVICE int slot() { return Cfg::kRows == 1 ? 0 : threadIdx.x / Cfg::kLanes; }
+  static TE_DEVICE i64 index_in(i64 group) { return group * Cfg::kRows + slot(); }
+
+  // Row `index` of a rows x cols matrix; past the last one, nothing is inside.
+  TE_DEVICE Row(i64 index, i64 rows, i64 cols)
+      : index(index), cols(Cfg::kCols ? Cfg::kCols : cols), live(index < rows) {
+    const int rank = blockIdx.x % Cfg::kCluster, lane = threadIdx.x % Cfg::kLanes;
+    first_ = rank * Cfg::kChunks * kStep + lane * kVector;
+    leads = live && first_ == 0;
+    // Starting early makes each warp's stores to a dense matrix whole sectors.
+    if constexpr (Cfg::kSkews) first_ -= u32(index) * u32(this->cols) % kWarpSize;
+  }
+
+  const i64 index;
+  const Col cols;
+  const bool live;
+  bool leads;  // the one thread that writes the row's scalars
+
+  template <class F>
+  TE_DEVICE void each(F f) const {
+    if constexpr (kStreams) {
+#pragma unroll 4
+      for (i64 start = 0; start < cols + Cfg::kSkews * kWarpSize; start += kStep) {
+        f(place(0, start + first_));
+      }
+    } else {
+      TE_UNROLL
+      for (int chunk = 0; chunk < Cfg::kChunks; ++chunk) f(place(chunk, first_ + chunk * kStep));
+    }
+  }
+
+  // A function of the place that gives what `f` does: from registers, where f has been evaluated
+  // once for every chunk, or in a streamed row by calling it again.
+  template <class F>
+  TE_DEVICE auto keep(F f) const {
+    if constexpr (kStreams) {
+      return f;
+    } else {
+      Kept<decltype(f(Place{}))> kept;
+      each([&](Place at) { kept.chunk[at.chunk] = f(at); });
+      return kept;
+    }
+  }
+
+  // A function of the place that loads this row of `operand`, before column `limit`.
+  template <class T, int kRank>
+  TE_DEVICE auto reader(const Operand<T, kRank>& operand, Col limit) const {
+    const T* const line = operand.data + operand.rows.offset(index);
+    const i64 stride = kVector == 1 ? operand.col_stride : 1;
+    return [=](Place at) {
+      Chunk<T> chunk{};
+      if (!at.inside || at.col >= limit) return chunk;
+      if constexpr (sizeof(chunk) == kVectorBytes && Cfg::kBypassL1) {
+        return bit_cast<Chunk<T>>(ptx::load_once(line + at.col));
+      } else {
+        return Chunk<T>::load(line + at.col * stride);
+      }
+    };
+  }
+
+  // Issues all of the row's loads at once, and keeps them packed.
+  template <class T, int kRank>
+  TE_DEVICE auto load(const Operand<T, kRank>& operand) const {
+    return keep(reader(operand, cols));
+  }
+
+  // A chunk of a vector that every row uses.
+  template <class T>
+  static TE_DEVICE Chunk<T> weight(const Operand<T, 1>& vector, Place at) {
+    const i64 stride = kVector == 1 ? vector.col_stride : 1;
+    return at.inside ? Chunk<T>::load(vector.data + at.col * stride) : Chunk<T>{};
+  }
+
+  // Writes this row of a dense matrix.
+  template <class T, class F>
+  TE_DEVICE void store(T* matrix, F chunks) const {
+    T* const line = matrix + index * cols;
+    each([&](Place at) {
+      const Chunk<T> chunk = chunks(at);
+      if (at.inside) chunk.store(line + at.col);
+    });
+  }
+
+ private:
+  template <class T>
+  struct Kept {
+    T chunk[greater(Cfg::kChunks, 1)];
+    TE_DEVICE T operator()(Place at) const { return chunk[at.chunk]; }
+  };
+
+  TE_DEVICE Place place(int chunk, Col col) const {
+    return {chunk, col, live && (!Cfg::kSkews || col >= 0) && col < cols};
+  }
+
+  int first_;
+};
+
+// Widens a kept chunk anew. Left to itself the compiler would hold the floats from pass to pass, in
+// twice the registers.
+template <class T, int kCount>
+TE_DEVICE Floats<kCount> unpack(Pack<T, kCount> chunk) {
+  if constexpr (sizeof(T) < 4) {
+    TE_UNROLL
+    for (u32& word : chunk.word) word = ptx::opaque(word);
+  }
+  return widen(chunk);
+}
+
+}  // namespace te

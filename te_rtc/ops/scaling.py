@@ -1,0 +1,48 @@
+"""The arguments of cuda_src/scaling, which every kernel that quantizes takes."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from te_rtc.core.plan import TALLY, Argument, f32, i32, i64
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.quantizers import Recipe
+
+
+class Scaling(Enum):
+    NONE = auto()
+    DELAYED = auto()
+    CURRENT = auto()
+    MXFP8 = auto()
+    BLOCK = auto()
+
+    @staticmethod
+    def of(recipe: Recipe | None) -> "Scaling":
+        return Scaling[recipe.scaling.upper()] if recipe else Scaling.NONE
+
+
+class ScaleGrid(NamedTuple):
+    """One scale for each block, in the values' orientation; extents include any padding."""
+
+    pointer: Pointer
+    block: tuple[int, int]
+    shape: tuple[int, int]
+    strides: tuple[int, int] | None  # None for cuBLASLt's swizzle
+
+
+class Amax(NamedTuple):
+    pointer: Pointer
+    accumulate: bool
+
+
+def grid_argument(grid: ScaleGrid | None) -> Argument:
+    if grid is None:
+        return None, *(i64(0),) * 4
+    return grid.pointer, *map(i64, grid.shape + (grid.strides or (0, 0)))
+
+
+def options_argument(recipe: Recipe | None) -> Argument:
+    return (f32(recipe.epsilon), i32(recipe.power_of_two)) if recipe else (f32(0), i32(0))
+
+
+def amax_argument(amax: Amax | None) -> Argument:
+    return (amax.pointer, None if amax.accumulate else TALLY) if amax else (None, None)
