@@ -17,7 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from scripts.benchmarks import record, report
-from scripts.benchmarks.cases import FAMILIES, IMPLEMENTED, PEER_TITLES, Task, select
+from scripts.benchmarks.cases import FAMILIES, PEER_TITLES, Task, select
 from scripts.marked import DOCS
 from scripts.yardstick.isolation import Failure, Steps, isolated
 
@@ -42,7 +42,7 @@ def shapes(text: str) -> list[str]:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--family", type=list_of(FAMILIES), default=IMPLEMENTED, help=", ".join(FAMILIES))
+    add("--family", type=list_of(FAMILIES), default=list(FAMILIES), help=", ".join(FAMILIES))
     add("--cases", type=lambda text: text.split(","), help="default: all")
     add("--shapes", type=shapes, help="default: each family's standard ones")
     peers = [*PEER_TITLES, "none"]

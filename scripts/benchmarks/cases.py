@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 SHAPES = LARGEST, MIDDLE, _ = "16384x16384", "16384x4096", "4096x1024"
+RAGGED_WIDTH = "16384x4099"
 PEER_TITLES = {
     "te": "Transformer Engine",
     "cudnn": "TE with cuDNN",
@@ -21,6 +22,7 @@ class Family:
     peers: tuple[str, ...] = ("te", "compile")
     shapes: tuple[str, ...] = SHAPES
     ragged: bool = False  # whether the rows at MIDDLE also time a shape that nothing divides
+    fixed: bool = False  # whether it means nothing at other shapes
 
 
 FAMILIES = {
@@ -53,7 +55,7 @@ FAMILIES = {
         ("torch",),
         ("8192x8192x8192", "16384x4096x4096", "128x14336x4096"),
     ),
-    "host": Family({"quantize": 0}, ("torch",), ("128x128",)),
+    "host": Family({"quantize": 0}, ("torch",), ("128x128",), fixed=True),
     "norm": Family(
         {
             "layernorm": 4,
@@ -66,8 +68,13 @@ FAMILIES = {
         ("te", "cudnn", "compile", "liger"),
     ),
     "softmax": Family({"softmax": 4, "softmax_masked": 4, "softmax_causal": 3, "softmax_bwd": 6}),
+    "widths": Family(
+        {"layernorm": 4, "rmsnorm": 4, "softmax": 4},
+        (),
+        ("98304x768", "16384x5120", "1024x65536", RAGGED_WIDTH),  # 2^26 elements or more
+        fixed=True,
+    ),
 }
-IMPLEMENTED = ("cast", "activation", "gemm", "host")  # those with a side in ours.py
 
 
 def extents(shape: str) -> list[int]:
@@ -110,7 +117,7 @@ def select(
         if cases is None or case in cases
         for shape in dict.fromkeys(shapes or family.shapes)
         if shape.count("x") == family.shapes[0].count("x")
-        if name != "host" or shape in family.shapes  # at a large shape it would time the GPU
+        if not family.fixed or shape in family.shapes
     ]
     used = {task.case for task in tasks} | {task.shape for task in tasks}
     if unused := [word for word in (cases or []) + (shapes or []) if word not in used]:

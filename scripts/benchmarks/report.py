@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scripts import marked
 from scripts.benchmarks import record
-from scripts.benchmarks.cases import IMPLEMENTED, LARGEST, PEER_TITLES, extents
+from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES, extents
 from scripts.benchmarks.record import Row, speedup
 from scripts.benchmarks.targets import verdicts
 
@@ -89,7 +89,7 @@ def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     rows, page = record.read(docs / "benchmarks.json"), docs / "performance.md"
     charted = [row for row in rows if row["shape"] == LARGEST and "of_copy" in row]
     image = "![Each case's share of the copy rate](performance.svg)"
-    parts = {family: family_table(rows, family) for family in IMPLEMENTED}
+    parts = {family: family_table(rows, family) for family in FAMILIES}
     parts |= {"targets": targets_table(rows), "chart": image if charted else UNMEASURED}
     files = {docs / "performance.svg": chart(charted)} if charted else {}
     return files | {page: marked.filled(page, parts)}

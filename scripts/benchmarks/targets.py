@@ -5,11 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from scripts.benchmarks.cases import LARGEST, Task, select
+from scripts.benchmarks.cases import LARGEST, RAGGED_WIDTH, Task, select
 from scripts.benchmarks.record import Row, speedup
 
 # The least geometric mean of the speed-ups, and the least share of the copy rate.
-MEMORY_BOUND = {"cast": (1.1, 0.90), "activation": (1.3, 0.85)}
+MEMORY_BOUND = {
+    "cast": (1.1, 0.90),
+    "activation": (1.3, 0.85),
+    "norm": (1.15, 0.85),
+    "softmax": (1.15, 0.85),
+}
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 
 
@@ -27,6 +32,10 @@ def _against_all_peers(row: Row) -> float | None:
 
 def _host_cost(row: Row) -> float | None:
     return row["us"] / row["peers"]["torch"] if "torch" in row["peers"] else None
+
+
+def _of_copy(row: Row) -> float | None:
+    return row.get("of_copy")
 
 
 def _ragged(row: Row) -> float | None:
@@ -66,8 +75,12 @@ def verdicts(rows: list[Row]) -> Iterator[Verdict]:
         yield from judge(f"{family}: mean speed-up", tasks, gain, "at least", mean, mean=True)
         yield from judge(f"{family}: least speed-up", tasks, gain, "at least", 0.97)
         what = f"{family}: of the copy rate, {LARGEST}"
-        yield from judge(what, largest, lambda row: row.get("of_copy"), "at least", of_copy)
+        yield from judge(what, largest, _of_copy, "at least", of_copy)
         yield from judge(f"{family}: ragged over aligned", ragged, _ragged, "at least", 0.5)
+    odd = select(["widths"], shapes=[RAGGED_WIDTH])
+    aligned = [task for task in select(["widths"]) if task not in odd]
+    yield from judge("widths: of the copy rate, aligned", aligned, _of_copy, "at least", 0.80)
+    yield from judge("widths: of the copy rate, ragged", odd, _of_copy, "at least", 0.50)
     yield from judge("gemm: least speed-up", select(["gemm"]), speedup, "at least", 0.98)
     yield from judge("host: cost over `x * 2`", select(["host"]), _host_cost, "at most", 3)
     compiled = [task for task, row in by_task.items() if "compile_s" in row]

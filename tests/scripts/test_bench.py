@@ -4,7 +4,7 @@ import pytest
 
 from scripts import marked
 from scripts.benchmarks import record, report
-from scripts.benchmarks.cases import IMPLEMENTED, Task, select
+from scripts.benchmarks.cases import FAMILIES, Task, select
 from scripts.benchmarks.targets import verdicts
 
 
@@ -28,8 +28,9 @@ def test_the_record_has_one_card_to_a_family():
 
 
 def test_selection():
-    assert len(select(IMPLEMENTED)) == 6 * 3 + 8 * 3 + 2 * 3 + 1
-    assert select(IMPLEMENTED, ["quantize", "fp8_fast"], ["8x8", "8x8x8"]) == [
+    assert len(select(FAMILIES)) == 6 * 3 + 8 * 3 + 2 * 3 + 1 + 6 * 3 + 4 * 3 + 3 * 4
+    assert select(FAMILIES, ["rmsnorm"], ["8x8"]) == [Task("norm", "rmsnorm", "8x8")]
+    assert select(FAMILIES, ["quantize", "fp8_fast"], ["8x8", "8x8x8"]) == [
         Task("cast", "quantize", "8x8"),
         Task("gemm", "fp8_fast", "8x8x8"),
     ]
@@ -69,6 +70,20 @@ def test_a_target_is_not_met_with_a_row_or_peer_missing(gap):
     rows = [row(task) for task in select(["activation"])]
     rows[0] |= gap
     assert set(outcomes(rows).values()) == {("1.500", "incomplete")}
+
+
+def test_other_widths_have_their_own_targets_and_join_no_mean():
+    widths = select(["widths"])
+    assert min(task.bytes_moved for task in widths) >= 4 << 26
+    rows = [row(task, of_copy=0.9) for task in select(["norm"])]
+    rows += [row(task, of_copy=0.6, us=99.0) for task in widths]
+    assert outcomes(rows) == {
+        "norm: mean speed-up": ("1.500", "met"),
+        "norm: least speed-up": ("1.500", "met"),
+        "norm: of the copy rate, 16384x16384": ("0.900", "met"),
+        "widths: of the copy rate, aligned": ("0.600", "missed"),
+        "widths: of the copy rate, ragged": ("0.600", "met"),
+    }
 
 
 def test_upper_bounds():

@@ -4,6 +4,7 @@ import pytest
 
 import te_rtc as te
 from scripts.benchmarks.cases import FAMILIES
+from scripts.benchmarks.targets import MEMORY_BOUND
 
 torch = pytest.importorskip("torch")
 
@@ -15,7 +16,7 @@ from scripts.yardstick import compile_peer, inputs  # noqa: E402
 def data(monkeypatch):
     monkeypatch.setattr(inputs, "DEVICE", "cpu")
     torch.manual_seed(0)
-    return inputs.Inputs("128x256")
+    return inputs.Inputs("256x128")
 
 
 def large_arrays(result):
@@ -26,7 +27,7 @@ def large_arrays(result):
     return [result] if result is not None and result.numel() >= 128 * 128 else []
 
 
-@pytest.mark.parametrize("case", [*FAMILIES["cast"].cases, *FAMILIES["activation"].cases])
+@pytest.mark.parametrize("case", [case for name in MEMORY_BOUND for case in FAMILIES[name].cases])
 def test_te_rtc_and_the_compiled_formula_agree(case, data):
     function, *arguments = compile_peer.formula(case, data)
     ours, theirs = large_arrays(te_rtc_case(case, data)()), large_arrays(function(*arguments))
@@ -46,5 +47,5 @@ def test_preparing_compiles_but_does_not_run(data, monkeypatch):
     monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: backend)
     compile_peer.prepare(compile_peer.compile_case("transpose_fp8", data))
     assert events == ["compile"]
-    compile_peer.compile_case("transpose_fp8", inputs.Inputs("128x256"))()
+    compile_peer.compile_case("transpose_fp8", inputs.Inputs("256x128"))()
     assert events == ["compile", "run"]
