@@ -28,13 +28,6 @@ TE_DEVICE float shuffle_xor(float value, int lanes) {
 
 // ---- Bits
 
-// The same word, but the compiler cannot know it: what was derived from it is derived again, not
-// kept in registers.
-TE_DEVICE u32 opaque(u32 word) {
-  asm volatile("" : "+r"(word));
-  return word;
-}
-
 // Byte i of the result is byte (selector >> 4i) & 7 of the pair {low, high}.
 TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);
@@ -200,26 +193,13 @@ TE_DEVICE void tma_prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// An L2 policy for data that is read once, or else the usual one.
-template <bool kEvictFirst>
-TE_DEVICE u64 l2_policy() {
-  u64 policy;
-  if constexpr (kEvictFirst) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
-
 // Starts to load the box at (row, col), with zeros past the edges. All its bytes count on
 // `barrier`.
-TE_DEVICE void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier,
-                        u64 policy) {
+TE_DEVICE void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(box)),
-      "l"(map), "r"(col), "r"(row), "r"(shared_address(barrier)), "l"(policy)
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(box)),
+      "l"(map), "r"(col), "r"(row), "r"(shared_address(barrier))
       : "memory");
 }
 

@@ -49,6 +49,17 @@ struct Window {
   }
 };
 
+// The pack with zeros from element `count` on.
+template <class T, int kCount>
+TE_DEVICE Pack<T, kCount> keep_first(Pack<T, kCount> pack, int count) {
+  TE_UNROLL
+  for (int i = 0; i < pack.kWords; ++i) {
+    const int bits = (count - i * pack.kPerWord) * 8 * int{sizeof(T)};
+    pack.word[i] &= bits >= 32 ? ~0u : bits > 0 ? (1u << bits) - 1 : 0;
+  }
+  return pack;
+}
+
 // Drops the pack's first element and appends `value`, so that a rolled loop can fill a pack.
 template <class T, int kCount>
 TE_DEVICE void shift_in(Pack<T, kCount>& pack, T value) {

@@ -86,14 +86,15 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
     if constexpr (Cfg::kStages > 0) ptx::copy_async_await<Cfg::kStages - 1>();
     const auto dy = dy_ring.read(row, stage);
     const auto x = x_ring.read(row, stage);
-    const auto h_at = [&](auto at) { return (unpack(x(at)) - mean) * rstd; };
-    const auto gamma_at = [&](auto at) {
+    const auto h_at = [&](auto at, Unpacker unpack) { return (unpack(x(at)) - mean) * rstd; };
+    const auto gamma_at = [&](auto at, Unpacker unpack) {
       return Cfg::kZeroCentered ? unpack(gamma(at)) + 1.f : unpack(gamma(at));
     };
 
     Floats<1 + Cfg::kCenters> means{};  // of u h, and of u
+    const Unpacker first;
     row.each([&](auto at) {
-      const auto g = unpack(dy(at)), h = h_at(at), u = g * gamma_at(at);
+      const auto g = widen(dy(at)), h = h_at(at, first), u = g * gamma_at(at, first);
       means[0] = dot(u, h, means[0]);
       dgamma.add(at, g, h);
       if constexpr (Cfg::kCenters) {
@@ -103,9 +104,11 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
     });
     means = reduce(means, Sum()) * (1.f / row.cols);
 
+    const Unpacker second;
     const auto gradient = [&](auto at) {
       const float offset = Cfg::kCenters ? -means[Cfg::kCenters] : 0;
-      return multiply_add(unpack(dy(at)), gamma_at(at), multiply_add(h_at(at), -means[0], offset));
+      const auto correction = multiply_add(h_at(at, second), -means[0], offset);
+      return multiply_add(second(dy(at)), gamma_at(at, second), correction);
     };
     if constexpr (Cfg::kResidual) {
       const auto residual = residual_ring(shared.rings).read(row, stage);

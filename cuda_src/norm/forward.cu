@@ -53,22 +53,27 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
 
     float mean = 0, variance;
     if constexpr (Cfg::kCenters) {
-      row.each([&](auto at) { mean += unpack(x(at)).fold(Sum()); });
-      mean = reduce(mean, Sum()) * share;
-      // Centred values give the variance, and what rounding left in the mean.
-      Floats<2> sums{};
+      row.each([&](auto at) { mean += widen(x(at)).fold(Sum()); });
+      mean = reduce(mean, Sum()) / row.cols;
+      // Centred values give the variance and, for float32, what rounding has left in the mean.
+      constexpr bool kRefines = kSame<typename Cfg::Input, float>;
+      Floats<1 + kRefines> sums{};
+      const Unpacker unpack;
       row.each([&](auto at) {
-        const auto centred = unpack(x(at)) - (at.inside ? mean : 0);
-        sums = {sums[0] + centred.fold(Sum()), dot(centred, centred, sums[1])};
+        const auto centred = unpack(x(at)) - (at.in_width ? mean : 0);
+        sums[0] = dot(centred, centred, sums[0]);
+        if constexpr (kRefines) sums[1] += centred.fold(Sum());
       });
       sums = reduce(sums, Sum()) * share;
-      mean += sums[0];
-      variance = fmaf(-sums[0], sums[0], sums[1]);
-      variance = variance < 0 ? 0 : variance;
+      variance = sums[0];
+      if constexpr (kRefines) {
+        mean += sums[1];
+        variance -= fminf(sums[1] * sums[1], variance);
+      }
     } else {
       float squares = 0;
       row.each([&](auto at) {
-        const auto v = unpack(x(at));
+        const auto v = widen(x(at));
         squares = dot(v, v, squares);
       });
       variance = reduce(squares, Sum()) * share;
@@ -79,10 +84,11 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
       args.rstd[row.index] = rstd;
     }
 
+    const Unpacker unpack;
     sink.write(row, [&](auto at) {
       const auto v = unpack(x(at)), gamma = widen(R::weight(args.gamma, at));
       const auto beta = Cfg::kCenters ? widen(R::weight(args.beta, at)) : gamma;
-      const float factor = at.inside ? rstd : 0;
+      const float factor = at.in_width ? rstd : 0;
       return v.of([&](int i) { return normalize<Cfg>(v[i], mean, factor, gamma[i], beta[i]); });
     });
     group += R::group_step();

@@ -28,7 +28,12 @@ class RowRing {
       static_assert(sizeof(Chunk) == kVectorBytes);
       const T* const line = source_.data + source_.rows.offset(row.index);
       row.each([&](auto at) {
-        if (at.inside) ptx::copy_async(&shared_.chunk[stage][at.chunk][threadIdx.x], line + at.col);
+        Chunk& slot = shared_.chunk[stage][at.chunk][threadIdx.x];
+        if (at.inside) {
+          ptx::copy_async(&slot, line + at.col);
+        } else {
+          slot = {};
+        }
       });
     }
   }
@@ -36,9 +41,7 @@ class RowRing {
   // A function of the place, once the caller has waited for this stage.
   TE_DEVICE auto read(const R& row, int stage) const {
     if constexpr (Cfg::kStages > 0) {
-      return [&slots = shared_.chunk[stage]](auto at) {
-        return at.inside ? slots[at.chunk][threadIdx.x] : Chunk{};
-      };
+      return [&slots = shared_.chunk[stage]](auto at) { return slots[at.chunk][threadIdx.x]; };
     } else {
       return row.load(source_);
     }

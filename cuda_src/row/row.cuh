@@ -41,7 +41,8 @@ class Row {
   struct Place {
     int chunk;
     Col col;
-    bool inside;
+    bool in_width;
+    bool inside;  // and in a live row
   };
 
   // Clusters take groups of kRows rows in turn.
@@ -117,7 +118,7 @@ class Row {
   template <class T>
   static TE_DEVICE Chunk<T> weight(const Operand<T, 1>& vector, Place at) {
     const i64 stride = kVector == 1 ? vector.col_stride : 1;
-    return at.inside ? Chunk<T>::load(vector.data + at.col * stride) : Chunk<T>{};
+    return at.in_width ? Chunk<T>::load(vector.data + at.col * stride) : Chunk<T>{};
   }
 
   // Writes this row of a dense matrix.
@@ -138,21 +139,33 @@ class Row {
   };
 
   TE_DEVICE Place place(int chunk, Col col) const {
-    return {chunk, col, live && (!Cfg::kSkews || col >= 0) && col < cols};
+    const bool in_width = (!Cfg::kSkews || col >= 0) && col < cols;
+    return {chunk, col, in_width, in_width && live};
   }
 
   int first_;
 };
 
-// Widens a kept chunk anew. Left to itself the compiler would hold the floats from pass to pass, in
-// twice the registers.
-template <class T, int kCount>
-TE_DEVICE Floats<kCount> unpack(Pack<T, kCount> chunk) {
-  if constexpr (sizeof(T) < 4) {
-    TE_UNROLL
-    for (u32& word : chunk.word) word = ptx::opaque(word);
+// Widens kept chunks for a later pass. Left to itself the assembler would hold the floats of the
+// first pass, in twice the registers. So each pass sees the words through a zero of its own, which
+// the assembler cannot tell is zero. All lanes must construct it together.
+class Unpacker {
+  const u32 zero_ = bit_cast<u32>(ptx::shuffle_xor(bit_cast<float>(threadIdx.y), 1));
+
+ public:
+  template <class T, int kCount>
+  TE_DEVICE Floats<kCount> operator()(Pack<T, kCount> chunk) const {
+    if constexpr (kSame<T, bf16> && kCount > 1) {  // here the zero costs no instruction
+      const u32 shift = zero_ + 0x10000, mask = zero_ + 0xffff0000;
+      return Floats<kCount>::of([&](int i) {
+        return bit_cast<float>(i % 2 ? chunk.word[i / 2] & mask : chunk.word[i / 2] * shift);
+      });
+    } else {
+      TE_UNROLL
+      for (u32& word : chunk.word) word ^= sizeof(T) < 4 && kCount > 1 ? zero_ : 0;
+      return widen(chunk);
+    }
   }
-  return widen(chunk);
-}
+};
 
 }  // namespace te

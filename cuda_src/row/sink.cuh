@@ -34,19 +34,19 @@ class RowSink {
     }
   }
 
-  // `values` is a function of the place, and gives zeros outside the row. All of it is evaluated
-  // before the first store, which its loads could otherwise not pass.
+  // `values` is a function of the place, and gives zeros past the row's ends. All of it is
+  // evaluated before the first store, which its loads could otherwise not pass.
   template <class F>
   TE_DEVICE void write(const R& row, F values) {
     if constexpr (kScaling == Scaling::kCurrent) {
-      row.each([&](auto at) { amax_.add(widen(narrow<Held>(values(at)))); });
+      row.each([&](auto at) { measure(at, widen(narrow<Held>(values(at)))); });
     } else if constexpr (Cfg::kStores && Cfg::kBlockCols > 1) {
       const auto held = row.keep([&](auto at) { return narrow<Held>(values(at)); });
       row.store(args_.data, [&](auto at) { return quantize_block(row, at, widen(held(at))); });
     } else if constexpr (Cfg::kStores) {
       row.store(args_.data, row.keep([&](auto at) {
         const auto v = values(at);
-        if constexpr (kAmax) amax_.add(v);
+        if constexpr (kAmax) measure(at, v);
         return narrow<Output>(kAmax ? v * factor_ : v);
       }));
     }
@@ -57,6 +57,11 @@ class RowSink {
   }
 
  private:
+  TE_DEVICE void measure(typename R::Place at, const typename R::Values& v) {
+    const float largest = v.fold(MaxMagnitude());
+    amax_.add(Floats<1>{at.inside ? largest : 0});
+  }
+
   // Adjacent lanes hold a block.
   TE_DEVICE auto quantize_block(const R& row, typename R::Place at, typename R::Values v) const {
     constexpr int kBlockLanes = Cfg::kBlockCols / Cfg::kVector;

@@ -30,8 +30,9 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   const auto visible = [&](auto at, auto v) { return Cfg::kCausal ? keys.hide(at, v, 0) : v; };
 
   float sum = 0;
-  row.each([&](auto at) { sum += visible(at, unpack(dy(at)) * unpack(y(at))).fold(Sum()); });
+  row.each([&](auto at) { sum += visible(at, widen(dy(at)) * widen(y(at))).fold(Sum()); });
   sum = reduce(sum, Sum());
+  const Unpacker unpack;
   row.store(args.dx, [&](auto at) {
     const auto dx = (unpack(dy(at)) - sum) * unpack(y(at)) * args.scale;
     return narrow<typename Cfg::Input>(visible(at, dx));

@@ -35,13 +35,13 @@ struct Corner {
   i64 row, col;
 };
 
-// Blocks take strips across the matrix first, so that those in flight read adjacent memory.
+// Blocks in flight take neighbouring strips, along whichever axis the plan names.
 struct Schedule {
   i64 tiles_down;
-  u32 tiles_across;
   u32 strip_tiles;
-  u32 band;
-  int backwards;  // start from the end, which is likelier to be in L2, and leave the start there
+  u32 run;         // strips along that axis
+  int down_first;  // which suits a transposed result, as across suits the input
+  int backwards;   // start from the end, which is likelier to be in L2, and leave the start there
 };
 
 template <class Cfg>
@@ -52,11 +52,11 @@ struct Strip {
 
   TE_DEVICE explicit Strip(const Schedule& schedule) {
     const u32 block = schedule.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    const u32 column = block / schedule.band;
-    index = column / schedule.tiles_across * schedule.band + block % schedule.band;
+    const u32 along = block % schedule.run, over = block / schedule.run;
+    index = schedule.down_first ? along : over;
     const i64 first_tile = i64{index} * schedule.strip_tiles;
     tiles = lesser<i64>(schedule.strip_tiles, schedule.tiles_down - first_tile);
-    first = {first_tile * Cfg::kTileRows, i64{column % schedule.tiles_across} * Cfg::kTileCols};
+    first = {first_tile * Cfg::kTileRows, i64{schedule.down_first ? over : along} * Cfg::kTileCols};
   }
 
   TE_DEVICE Corner corner(int tile) const {

@@ -30,6 +30,7 @@ class RegisterSource {
   struct Input {
     const T* data;
     Axes<Cfg::kRank> rows, cols;
+    int rows_in_order;  // evenly spaced upwards, at least two packs apart
   };
   struct Shared {};
 
@@ -46,13 +47,16 @@ class RegisterSource {
     // How much of the matrix lies from the patch on; either may be negative.
     const int cols = lesser<i64>(args.cols - col, 2 * kPatchCols);
     const int rows = cols > 0 ? lesser<i64>(args.rows - row, Cfg::kPatchRows) : 0;
+    // A shifted load reads up to a pack too much on either side, which must be the array's memory.
+    const bool mid_row = col > 0 && cols == 2 * kPatchCols;
+    const bool mid_matrix = row > 0 && row + Cfg::kPatchRows < args.rows;
     TE_UNROLL
     for (int i = 0; i < kInputs; ++i) {
       const Input& input = args.inputs[i];
       if constexpr (Cfg::kLoad == Load::kAligned) {
         patch_[i] = load_aligned(input, row, col, rows);
-      } else if (Cfg::kLoad == Load::kShifted && col > 0 && cols == 2 * kPatchCols) {
-        patch_[i] = load_shifted(input, row, col, rows);  // its over-read stays within the row
+      } else if (Cfg::kLoad == Load::kShifted && (mid_row || (mid_matrix && input.rows_in_order))) {
+        patch_[i] = load_shifted(input, row, col, rows, cols);
       } else {
         patch_[i] = gather(input, row, col, rows, cols);
       }
@@ -74,7 +78,7 @@ class RegisterSource {
   }
 
   // Every load is issued before the first is used.
-  static TE_DEVICE Rows load_shifted(const Input& input, i64 row, i64 col, int rows) {
+  static TE_DEVICE Rows load_shifted(const Input& input, i64 row, i64 col, int rows, int cols) {
     Window<Row> window[Cfg::kPatchRows]{};
     int offset[Cfg::kPatchRows];
     TE_UNROLL
@@ -85,7 +89,8 @@ class RegisterSource {
     }
     Rows patch;
     TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) patch.row[r] = window[r].extract(offset[r]);
+    for (int r = 0; r < Cfg::kPatchRows; ++r)
+      patch.row[r] = keep_first(window[r].extract(offset[r]), cols);
     return patch;
   }
 
@@ -151,7 +156,7 @@ class TmaSource {
     TE_UNROLL
     for (int i = 0; i < kInputs; ++i) {
       ptx::tma_load(shared_.stage[stage][i], &args.inputs[i], corner.row, corner.col,
-                    &shared_.full[stage], ptx::l2_policy<Cfg::kEvictFirst>());
+                    &shared_.full[stage]);
     }
   }
 

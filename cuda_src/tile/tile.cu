@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
       }
     }
     if constexpr (K::kStages || Cfg::kBlockCols > 1) ptx::sync_block();
-    TE_UNROLL
+#pragma unroll 1
     for (int part = 0; part < K::kParts; ++part) {
       shared.rowwise[part].flush(args.rowwise[part], corner);
       shared.colwise[part].flush(args.colwise[part], corner);

@@ -43,19 +43,21 @@ GEOMETRIES = (
     (128, 128, 8),
     (128, 128, 16),
     (128, 256, 16),
+    (128, 64, 4),
+    (256, 32, 4),
+    (256, 32, 8),
+    (256, 64, 4),
     (256, 64, 8),
     (256, 64, 16),
     (256, 128, 16),
+    (256, 256, 16),
 )
 TILE_KNOBS: dict[str, tuple[Any, ...]] = {
     "stages": (0, 1, 2, 3, 4),
     "store": (Store.TMA, Store.DIRECT),
-    "strip_rows": (32, 128, 256, 512, 2048, 1 << 20),
-    "waves": (1, 2, 4, 16),
-    "evict_first": (False, True),
+    "strip_rows": (0, 128, 256, 512),
     "registers": (48, 64, 80, 128),
-    "band": (1, 8, 32),
-    "flatten": (False, True),
+    "down_first": (False, True),
 }
 ROW_KNOBS: dict[str, tuple[Any, ...]] = {
     "elements": (16, 32, 64),

@@ -113,7 +113,6 @@ def expected_values(gpu):
     expected = {
         "warp_max": b.reshape(-1, 32).max(axis=1).repeat(32),
         "shuffle_xor": a[index ^ index // 32 % 32],
-        "opaque": a,
         "load_once": a,
         "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
         "funnel_shift": ba >> c % 32,

@@ -237,7 +237,7 @@ def plan_of(call, how, capability, rows):
     operator, widths = FUSED[call]
     inputs = {name: Spec((rows, int(4096 * width)), bfloat16) for name, width in widths.items()}
     scale = {"scale": Spec((1,), float32)} if how.scaling == "delayed" else {}
-    return operator(how).plan(ARCHITECTURES[capability], inputs | scale), inputs
+    return operator(recipe=how).plan(ARCHITECTURES[capability], inputs | scale), inputs
 
 
 def buffers_of(launch):

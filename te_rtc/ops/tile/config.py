@@ -48,7 +48,6 @@ class TileConfig:
     tile_cols: int
     patch_rows: int
     stages: int
-    evict_first: bool
     min_blocks: int = 1  # to an SM
     shared_bytes: int = 0
 

@@ -5,14 +5,15 @@ from dataclasses import replace
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.core.plan import Argument, Launch, Plan, TensorMap, i32, i64
-from te_rtc.core.spec import ceil_div, round_up
+from te_rtc.core.spec import ceil_div
 from te_rtc.ops.matrix import Matrix, axes_argument
 from te_rtc.ops.scaling import amax_argument, grid_argument, options_argument
 from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 from te_rtc.ops.tile import tuning as tuner
-from te_rtc.ops.tile.config import Load, Store, TileConfig
+from te_rtc.ops.tile.config import PATCH_COLS, Load, Store, TileConfig
 from te_rtc.ops.tile.job import TileJob, Values
 
+_LEAST_WAVES = 4
 _LEAST_DBIAS_STRIP = 128  # rows; keeps the partial sums under 2% of a 16-bit input
 
 
@@ -31,8 +32,7 @@ def plan_job(gpu: Gpu, job: TileJob) -> Plan:
     job = _along_memory(job)
     tuning = tuner.choose(gpu, job)
     config = tuner.configure(gpu, job, tuning)
-    if tuning.flatten:
-        job = _flattened(job, config.tile_cols)
+    job = _flattened(job, config.tile_cols)
 
     rows, cols = job.extent
     across = max(1, ceil_div(cols, config.tile_cols))
@@ -40,16 +40,17 @@ def plan_job(gpu: Gpu, job: TileJob) -> Plan:
     # Long strips amortise a block's start; short ones keep every SM busy to the end.
     resident = gpu.sms * config.min_blocks
     strip_tiles = min(
-        tuning.strip_rows // config.tile_rows, ceil_div(down * across, tuning.waves * resident)
+        tuning.strip_rows // config.tile_rows, ceil_div(down * across, _LEAST_WAVES * resident)
     )
     least = _LEAST_DBIAS_STRIP // config.tile_rows if job.dbias else 1
     strip_tiles = max(strip_tiles, least, 1)
     strips = ceil_div(down, strip_tiles)
     backwards = not (job.rowwise or job.colwise)  # a pass for amax alone: the cast follows
-    schedule = i64(down), i32(across), i32(strip_tiles), i32(tuning.band), i32(backwards)
+    run = max(1, strips) if tuning.down_first else across
+    schedule = i64(down), i32(strip_tiles), i32(run), i32(tuning.down_first), i32(backwards)
 
     # An empty matrix still takes one block, which writes amax and the inverse scale.
-    blocks = max(1, round_up(strips, tuning.band) * across)
+    blocks = max(1, strips * across)
     args = _arguments(job, config, schedule)
     kernel = Kernel("tile/tile.cu", "tile", config)
     plan = Plan((Launch(kernel, blocks, config.threads, args, config.shared_bytes),))
@@ -128,7 +129,8 @@ def _input(matrix: Matrix, config: TileConfig) -> Argument:
     if config.load is Load.TMA:
         return _tensor_map(matrix, config)
     axes = matrix.row_axes, matrix.col_axes
-    return matrix.pointer, *(axes_argument(each, config.rank) for each in axes)
+    rows_in_order = i32((matrix.pitch or 0) >= 2 * PATCH_COLS)
+    return matrix.pointer, *(axes_argument(each, config.rank) for each in axes), rows_in_order
 
 
 def _outputs(target: Matrix | None, store: Store, parts: int, config: TileConfig) -> Argument:

@@ -17,26 +17,73 @@ _TMA_MAX_PITCH = 2**40
 
 @dataclass(frozen=True)
 class Tuning:
-    tile_rows: int = 128
-    tile_cols: int = 128
-    patch_rows: int = 8
+    tile_rows: int
+    tile_cols: int
+    patch_rows: int
     stages: int = 1  # of the TMA ring; 0 loads straight into registers
-    store: Store = Store.TMA  # preferred for results that are not transposed
-    strip_rows: int = 1  # the most that one block takes
-    evict_first: bool = False
+    store: Store = Store.DIRECT  # preferred for results that are not transposed
+    strip_rows: int = 0  # the most that one block takes, if more than a tile
     registers: int = 128  # the most for each thread
-    band: int = 1
-    flatten: bool = True
-    waves: int = 4
+    down_first: bool = False
 
 
 def choose(gpu: Gpu, job: TileJob) -> Tuning:
-    tuning = Tuning()
-    if job.block and job.block[1] == 128 and (job.colwise or job.block[0] == 128):
-        return tuning
-    if len(job.values.inputs) > 1:
-        tuning = replace(tuning, tile_rows=64, patch_rows=4)
-    return tuning
+    """The winners of scripts/tuning on an H200, for 16-bit inputs.
+
+    One tile to a block beats long strips by 2 to 7%: the hardware's scheduler then sweeps memory
+    in order. Strips remain where a block has set-up to amortise, or a sum to carry.
+    """
+    inputs = job.values.inputs
+    transposed = job.colwise is not None and job.transposes
+    if not all(matrix.has_contiguous_rows and _is_whole_packs(matrix) for matrix in inputs):
+        # Each run of an unaligned result has two partial sectors: make the runs long.
+        tuning = Tuning(256, 64, 8) if transposed else Tuning(64, 128, 8)
+    elif len(inputs) > 1:
+        tuning = _for_several_inputs(job, transposed)
+    elif transposed:
+        tuning = Tuning(256, 128 if inputs[0].dtype.size == 1 else 64, 16)
+    else:
+        tuning = _for_rowwise(job)
+    return _fitted(gpu, job, tuning)
+
+
+def _for_several_inputs(job: TileJob, transposed: bool) -> Tuning:
+    if job.dbias:
+        return Tuning(32, 128, 4, stages=3)
+    return (
+        Tuning(32, 128, 4, store=Store.TMA) if transposed else Tuning(32, 256, 8, store=Store.TMA)
+    )
+
+
+def _for_rowwise(job: TileJob) -> Tuning:
+    if job.colwise:
+        return Tuning(32, 256, 8)
+    if job.rowwise is None:  # amax alone
+        return Tuning(256, 64, 16, registers=48)
+    if job.values.inputs[0].dtype.size == 1:
+        return Tuning(16, 256, 4, stages=0)
+    if job.block:
+        return Tuning(16, 256, 4)
+    if job.values.transform == "Identity":
+        return Tuning(128, 128, 16)  # large, since a block that publishes amax is slow to leave
+    return Tuning(128, 64, 8, stages=2, store=Store.TMA, strip_rows=256)  # hides the arithmetic
+
+
+def _fitted(gpu: Gpu, job: TileJob, tuning: Tuning) -> Tuning:
+    """Makes the tile whole scaling blocks, and the patch fit in registers."""
+    rows, cols, patch_rows = tuning.tile_rows, tuning.tile_cols, tuning.patch_rows
+    inputs = job.values.inputs
+    widest = max(matrix.dtype.size for matrix in (*inputs, job.rowwise or job.colwise or inputs[0]))
+    if widest == 4 and patch_rows > 4:
+        rows, patch_rows = rows // 2, patch_rows // 2
+    if job.block:
+        blocks = [grid.block for grid in (job.rowwise_scales, job.colwise_scales) if grid]
+        tallest, widest_block = map(max, zip(*blocks, strict=True))
+        rows, cols, patch_rows = max(rows, tallest), max(cols, widest_block), min(patch_rows, 8)
+        if tallest == 128:
+            rows, cols, patch_rows = 128, 128, 8
+            tuning = Tuning(rows, cols, patch_rows, strip_rows=256)
+    return replace(tuning, tile_rows=rows, tile_cols=cols, patch_rows=patch_rows)
 
 
 def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
@@ -68,7 +115,6 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
         tile_cols=tuning.tile_cols,
         patch_rows=tuning.patch_rows,
         stages=tuning.stages,
-        evict_first=tuning.evict_first,
     ).with_shared_bytes(len(values.inputs), values.parts)
     if config.shared_bytes > gpu.shared_bytes and tuning.stages > 0:
         return configure(gpu, job, replace(tuning, stages=tuning.stages - 1))

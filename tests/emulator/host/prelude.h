@@ -8,7 +8,7 @@
 #define __launch_bounds__(...)
 
 struct Index {
-  unsigned x;
+  unsigned x, y = 0;
 };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 

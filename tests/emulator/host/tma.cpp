@@ -84,7 +84,7 @@ using namespace emulator;
 
 void tma_prefetch_map(const TensorMap* map) { decode(map); }
 
-void tma_load(void* box, const TensorMap* map, int row, int col, u64* word, u64) {
+void tma_load(void* box, const TensorMap* map, int row, int col, u64* word) {
   const Transfer load = begin_transfer(map, row, col, box);
   const i64 bytes = load.matrix.box_bytes();
   require_reads_fenced(box, bytes);

@@ -242,7 +242,7 @@ __global__ void tma_increment(const __grid_constant__ IncrementArgs args) {
   const bool leader = threadIdx.x == 0;
   const auto load = [&](int row) {
     ptx::mbarrier_arrive_expecting(barrier, kExpected);
-    ptx::tma_load(in, &args.x, row, fault == kMisalignedColumn, barrier, ptx::l2_policy<true>());
+    ptx::tma_load(in, &args.x, row, fault == kMisalignedColumn, barrier);
   };
 
   ptx::await_prior_grid();

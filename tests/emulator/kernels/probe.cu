@@ -26,7 +26,6 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
 
   put(ptx::warp_max(b));
   put_float(ptx::shuffle_xor(x, i / kWarpSize % kWarpSize));
-  put(ptx::opaque(a));
   put(ptx::load_once(args.a + i / 4 * 4).word[i % 4]);
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
@@ -143,7 +142,7 @@ __global__ void probe_tma(const __grid_constant__ BoxArgs args) {
   if (threadIdx.x == 0) {
     ptx::tma_prefetch_map(&args.from);
     ptx::mbarrier_arrive_expecting(barrier, args.bytes);
-    ptx::tma_load(box, &args.from, args.load_row, args.load_col, barrier, ptx::l2_policy<true>());
+    ptx::tma_load(box, &args.from, args.load_row, args.load_col, barrier);
   }
   while (!ptx::mbarrier_try_wait(barrier, 0)) continue;
   for (int i = threadIdx.x; i < args.bytes; i += Cfg::kThreads) {

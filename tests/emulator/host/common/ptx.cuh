@@ -28,7 +28,6 @@ void cluster_wait();
 
 // ---- In values.cpp
 
-inline u32 opaque(u32 word) { return word; }
 // __byte_perm
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 // __funnelshift_r
@@ -112,20 +111,14 @@ void cluster_send(float* slot, u64* barrier, u32 rank, float value);
 #if TE_HAS_TMA
 // prefetch.tensormap
 void tma_prefetch_map(const TensorMap* map);
-// cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint
-void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier, u64 policy);
+// cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
+void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier);
 // cp.async.bulk.tensor.2d.global.shared::cta.bulk_group
 void tma_store(const TensorMap* map, int row, int col, const void* box);
 // cp.async.bulk.commit_group
 void tma_store_commit();
 // cp.async.bulk.wait_group.read
 void tma_store_await_read();
-
-// createpolicy.fractional.L2::evict_first.b64 createpolicy.fractional.L2::evict_normal.b64
-template <bool kEvictFirst>
-u64 l2_policy() {
-  return kEvictFirst;
-}
 #endif
 
 }  // namespace te::ptx
