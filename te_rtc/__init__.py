@@ -8,6 +8,7 @@ from te_rtc.array.activation import activation, activation_bwd
 from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
 from te_rtc.array.gemm import gemm
 from te_rtc.array.norm import layernorm, layernorm_bwd, rmsnorm, rmsnorm_bwd
+from te_rtc.array.scratch import scratch_bytes
 from te_rtc.array.softmax import softmax, softmax_bwd
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
@@ -34,6 +35,7 @@ __all__ = [
     "quantize_dbias",
     "rmsnorm",
     "rmsnorm_bwd",
+    "scratch_bytes",
     "softmax",
     "softmax_bwd",
     "transpose",

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,14 @@ _MAX_RUNNERS = 1 << 14  # so that ever-changing shapes cannot fill the host's me
 
 _kinds: dict[type, Kind] = {}
 _runners: dict[tuple[Hashable, ...], Runner] = {}
+_rehearsing = ContextVar("rehearsing", default=False)
+
+
+class _Rehearsed(Exception):
+    """Stops a call once its arguments are checked."""
+
+    def __init__(self, checked: Call) -> None:
+        self.checked = checked
 
 
 def register(array_type: type, kind: Kind) -> None:
@@ -54,13 +63,28 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
         runner = _runners[tuple(key)]
     except (KeyError, TypeError):  # the operator explains an option that cannot be hashed
         runner = None
-    if runner is None:
-        runner = _prepare(operator(*map(_plain, options)), arrays)
+    if runner is None or _rehearsing.get():
+        kind, checked = _check(operator(*map(_plain, options)), arrays)
+        if _rehearsing.get():
+            raise _Rehearsed(checked)
+        runner = refusing_overlap(checked, kind.prepare(checked))
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()
         _runners[tuple(key)] = runner
     runner(arrays, addresses)
     return arrays
+
+
+def rehearse(action: Callable[[], object]) -> Call:
+    """The first call that `action` would make. It stops there, and nothing runs."""
+    token = _rehearsing.set(True)
+    try:
+        action()
+    except _Rehearsed as stop:
+        return stop.checked
+    finally:
+        _rehearsing.reset(token)
+    raise TypeError("the function calls no operator; use one such as te.layernorm_bwd")
 
 
 def _plain(option: object) -> object:
@@ -81,7 +105,7 @@ def _discover(name: str, arrays: Arrays) -> Kind:
     return _kinds.get(type(arrays[name])) or _discover(name, arrays)
 
 
-def _prepare(operator: Operator, arrays: Arrays) -> Runner:
+def _check(operator: Operator, arrays: Arrays) -> tuple[Kind, Call]:
     kinds = {name: _kinds[type(array)] for name, array in arrays.items()}
     described = {name: kinds[name].describe(name, array) for name, array in arrays.items()}
     first = next(iter(arrays))
@@ -100,8 +124,7 @@ def _prepare(operator: Operator, arrays: Arrays) -> Runner:
     outputs = operator.outputs(args)
     for name in outputs.keys() & args.keys():
         _check_supplied_output(f"out's {name}", kind, arrays[name], args[name], outputs[name])
-    checked = Call(operator, args, outputs, device)
-    return refusing_overlap(checked, kind.prepare(checked))
+    return kind, Call(operator, args, outputs, device)
 
 
 def _place(device: Device) -> str:

@@ -1,0 +1,34 @@
+"""How much temporary memory a call takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from te_rtc.core.errors import require_choice
+from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.interop.dispatch import rehearse
+from te_rtc.runtime import devices
+
+
+def scratch_bytes(
+    operator: Callable[..., Any], /, *args: Any, capability: int | None = None, **options: Any
+) -> int:
+    """The GPU memory that `operator(*args, **options)` would allocate beside its results.
+
+    The arguments are checked as in the call, but nothing is read, compiled, allocated or launched.
+    The sum leaves out the allocator's own rounding.
+
+    `capability` (80, 86, 89, 90, 100 or 120) plans for a typical card of that architecture, in
+    place of the arrays' own GPU. Arrays in host memory need it.
+    """
+    if not str(getattr(operator, "__module__", None)).startswith("te_rtc.array."):
+        raise TypeError(f"operator is {operator!r}; use one of te_rtc's, such as te.layernorm_bwd")
+    if capability is not None:
+        require_choice("capability", capability, ARCHITECTURES)
+    call = rehearse(lambda: operator(*args, **options))
+    if capability is not None:
+        gpu = ARCHITECTURES[capability]
+    elif call.device is not None:
+        gpu = devices.get(call.device).gpu
+    else:
+        raise ValueError("the arrays are in host memory; name a GPU to plan for, as capability=90")
+    return sum(spec.nbytes for spec in call.plan(gpu).scratch.values())
