@@ -11,7 +11,7 @@ from rich.table import Table
 from te_rtc.cli import machine
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.gpu import MIN_CAPABILITY, Feature
-from te_rtc.runtime import cache, compiler, cublaslt, devices
+from te_rtc.runtime import cache, compiler, cublaslt, cudnn, devices
 
 Rows = Iterable[tuple[str, str]]
 
@@ -65,6 +65,11 @@ def _gpus() -> Iterator[tuple[str, str]]:
             yield "", f"{feature.description}: {answer}"
 
 
+def _cudnn() -> str:
+    found = cudnn.library()
+    return f"{_dotted(found.version)}, front end {found.api.__version__}"
+
+
 def _libraries() -> Rows:
     yield "Driver", _attempt(lambda: f"CUDA {_dotted(devices.driver_version())}")
     yield "NVRTC", _attempt(lambda: _dotted(compiler.nvrtc_version()))
@@ -73,6 +78,7 @@ def _libraries() -> Rows:
     else:
         wheel = _versions(("nvidia-cublas", "nvidia-cublas-cu12"))
         yield "cuBLASLt", f"{wheel or 'no wheel installed'}; it loads only with a GPU"
+    yield "cuDNN", _attempt(_cudnn)
 
 
 def _packages() -> Rows:

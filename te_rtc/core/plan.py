@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from te_rtc.core.cudnn_norm import CudnnNorm
 from te_rtc.core.dtypes import DType
 from te_rtc.core.kernel import Kernel
 from te_rtc.core.matmul import Matmul
@@ -74,7 +75,7 @@ class Zero:
     nbytes: int
 
 
-Step: TypeAlias = Launch | Zero | Matmul
+Step: TypeAlias = Launch | Zero | Matmul | CudnnNorm
 
 
 @dataclass(frozen=True)

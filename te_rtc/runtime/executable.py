@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from te_rtc.core.cudnn_norm import CudnnNorm
 from te_rtc.core.plan import Launch, Plan, Step, Zero
-from te_rtc.runtime import devices, driver
+from te_rtc.runtime import cudnn, devices, driver
 from te_rtc.runtime.driver import check
 from te_rtc.runtime.launch import BoundLaunch
 
@@ -51,6 +52,8 @@ class Executable:
             return lambda addresses, stream: check(
                 memset(addresses[slot] + step.target.offset, 0, step.nbytes, stream)
             )
+        if isinstance(step, CudnnNorm):
+            return cudnn.bind(step, self._ordinal, self._slots)
         from te_rtc.runtime import cublaslt  # only products need the library
 
         return cublaslt.bind(step, self._ordinal, self._slots)

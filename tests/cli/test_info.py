@@ -15,6 +15,7 @@ def test_versions_and_cache(spawn, tmp_path):
     assert result.returncode == 0, result.stderr
     assert re.search(r"NVRTC +{}\.{}".format(*compiler.nvrtc_version()), result.stdout)
     assert re.search(r"cuBLASLt +1[23]\.\d", result.stdout)
+    assert re.search(r"cuDNN +(9\.\d+.*front end|unavailable: .*te-rtc\[cudnn\])", result.stdout)
     assert re.search(rf"NumPy +{np.__version__}", result.stdout)
     assert str(tmp_path) in result.stdout
     assert "2 kernels, 3.0 kB" in result.stdout
