@@ -4,7 +4,7 @@
 
 #include "common/convert.cuh"
 #include "norm/formula.cuh"
-#include "tile/geometry.cuh"
+#include "tile/transforms.cuh"
 
 namespace te {
 
@@ -47,6 +47,19 @@ struct Normalize {
     const float y = normalize<Normalize>(in[0], mean[r], rstd[r], gamma[c], beta[c]);
     out[0] = widen(narrow<Held>(Floats<1>{y}))[0];
   }
+};
+
+// For cuDNN's norms, which fuse neither.
+
+// (x, residual) -> (x + residual)
+struct Add : Identity {
+  static constexpr int kInputs = 2;
+  TE_DEVICE void apply(const float* in, float* out, int, int) const { out[0] = in[0] + in[1]; }
+};
+
+// (gamma) -> (gamma + 1)
+struct AddOne : Identity {
+  TE_DEVICE void apply(const float* in, float* out, int, int) const { out[0] = in[0] + 1; }
 };
 
 }  // namespace te

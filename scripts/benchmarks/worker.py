@@ -82,7 +82,10 @@ class Job:
             record = partial(timing.record, side, self.task.case, sets[shape])
             if recording := self.steps.attempt(self.step(name), record):
                 recordings[name] = recording
-        return self.steps.attempt(self.step("timing"), partial(timing.gpu_microseconds, recordings))
+        # Products run at the power limit, where the clock wanders by several percent.
+        rounds = 48 if self.task.family == "gemm" else 12
+        measure = partial(timing.gpu_microseconds, recordings, rounds)
+        return self.steps.attempt(self.step("timing"), measure)
 
     def host_times(self) -> dict[str, float] | None:
         def warm(side: Side) -> Call | None:

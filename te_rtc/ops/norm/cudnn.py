@@ -5,14 +5,14 @@ of its own: it packs operands, adds the residual, forms gamma + 1 and quantizes.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from te_rtc.core.cudnn_norm import CudnnNorm, NormProblem
 from te_rtc.core.dtypes import DType, float32, uint8
 from te_rtc.core.gpu import Gpu
-from te_rtc.core.plan import Launch, Plan, Zero
+from te_rtc.core.plan import Plan, Zero
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import VECTOR_BYTES, HostArray, Spec, Specs, ceil_div, round_up
 from te_rtc.ops.matrix import Matrix
@@ -55,10 +55,7 @@ class _Builder:
         values = Values(
             tuple(map(self.matrix, sources)), transform, keeps_zero=transform != "AddOne"
         )
-        for step in plan_job(self.gpu, TileJob(values, self.matrix(target))).steps:
-            assert isinstance(step, Launch)
-            kernel = replace(step.kernel, source="norm/operands.cu")
-            self.plan += Plan((replace(step, kernel=kernel),))
+        self.plan += plan_job(self.gpu, TileJob(values, self.matrix(target)))
 
     def read(self, name: str, dtype: DType | None = None, transform: str = "Identity") -> None:
         spec = self.specs[name]
@@ -86,12 +83,7 @@ class _OnCudnn(Norm):
         return dtype
 
     def _sms(self, gpu: Gpu) -> int | None:
-        if self.sm_margin >= gpu.sms:
-            raise ValueError(
-                f"sm_margin is {self.sm_margin}, but the GPU has {gpu.sms} SMs; "
-                f"use 0 to {gpu.sms - 1}"
-            )
-        return gpu.sms - self.sm_margin if self.sm_margin else None
+        return self.usable_sms(gpu) if self.sm_margin else None
 
     def _step(self, builder: _Builder, sms: int | None, eps: float = 0) -> Plan:
         specs = {role: builder.specs[name] for role, name in builder.operands.items()}

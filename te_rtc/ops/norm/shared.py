@@ -49,14 +49,17 @@ class Norm:
     def gain(self, gamma: HostArray) -> HostArray:
         return (gamma.astype(np.float32) + np.float32(self.zero_centered_gamma)).astype(np.float64)
 
-    def resident_clusters(self, gpu: Gpu, config: RowConfig) -> int:
-        """How many fit at once on the SMs that the margin leaves."""
+    def usable_sms(self, gpu: Gpu) -> int:
         if self.sm_margin >= gpu.sms:
             raise ValueError(
                 f"sm_margin is {self.sm_margin}, but the GPU has {gpu.sms} SMs; "
                 f"use 0 to {gpu.sms - 1}"
             )
-        sms = gpu.sms - int(self.sm_margin)
+        return gpu.sms - self.sm_margin
+
+    def resident_clusters(self, gpu: Gpu, config: RowConfig) -> int:
+        """How many fit at once on the SMs that the margin leaves."""
+        sms = self.usable_sms(gpu)
         if config.cluster > 2:
             # A cluster lies within one group of 16 to 18 SMs, and some groups have lost a few.
             sms = sms * 29 // 32 if config.cluster == 4 else sms * 7 // 8
