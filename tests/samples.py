@@ -1,14 +1,17 @@
-"""Small calls that together reach every kernel, and every source, scaling and sink of the tile
-kernel. The architecture matrix compiles them, and the sanitizer runs them.
+"""Small calls that together reach every kernel, every source, scaling and sink of the tile kernel,
+and every way of holding a row. The architecture matrix compiles them, and the sanitizer runs them.
 
 Each takes `put`, which moves a NumPy array to the backend.
 """
+
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 
 import te_rtc as te
 from tests.ops.arrays import VIEWS, normal, scalar
+from tests.ops.regimes import WIDTHS, narrowest
 
 E4M3 = ml_dtypes.float8_e4m3fn
 ALIGNED, RAGGED = (304, 288), (131, 203)  # neither is whole tiles
@@ -52,6 +55,53 @@ def _widened_gemm(put):
     return te.gemm(a, a, trans_b=True)
 
 
+def _norm(name, shape, quantizer=None, residual=False, dtype=ml_dtypes.bfloat16):
+    def sample(put):
+        x, gamma = put(normal(*shape, dtype=dtype)), put(normal(shape[-1], dtype=dtype))
+        how = quantizer(put) if callable(quantizer) else quantizer
+        weights = (gamma, gamma) if name == "layernorm" else (gamma,)
+        return getattr(te, name)(x, *weights, quantize=how, residual=x if residual else None)
+
+    return sample
+
+
+def _norm_bwd(name, shape, residual=False):
+    def sample(put):
+        x, gamma = put(normal(*shape)), put(normal(shape[-1]))
+        saved = [put(np.ones(shape[:-1], "float32"))] * (1 + (name == "layernorm_bwd"))
+        return getattr(te, name)(x, x, gamma, *saved, residual=x if residual else None)
+
+    return sample
+
+
+def _softmax(shape, mask_shape=None, causal=None):
+    def sample(put):
+        mask = put(normal(*mask_shape) > 1) if mask_shape else None
+        return te.softmax(put(normal(*shape)), mask=mask, causal=causal)
+
+    return sample
+
+
+def _softmax_bwd(shape, causal=None):
+    return lambda put: te.softmax_bwd(put(normal(*shape)), put(normal(*shape)), causal=causal)
+
+
+def _each_holder(call, chunks, make):
+    """Named for who holds the row on Hopper."""
+    found = narrowest(call, chunks).items()
+    return {f"{call} {chunks}, {holder}": make((3, cols)) for holder, cols in found}
+
+
+def _row_samples():
+    samples = {}
+    for chunks, norm in zip(WIDTHS, ("rmsnorm", "layernorm"), strict=True):
+        samples |= _each_holder(norm, chunks, partial(_norm, norm))
+        samples |= _each_holder(f"{norm}_bwd", chunks, partial(_norm_bwd, f"{norm}_bwd"))
+        samples |= _each_holder("softmax", chunks, _softmax)
+        samples |= _each_holder("softmax_bwd", chunks, _softmax_bwd)
+    return samples
+
+
 SAMPLES = {
     "quantize": _cast(_delayed, ALIGNED),
     "quantize long strips": _cast(_both, (200_000, 16)),
@@ -75,4 +125,17 @@ SAMPLES = {
     "swiglu backward": _backward("swiglu", te.MXFP8(layout="both"), *ALIGNED),
     "clamped_swiglu backward": _backward("clamped_swiglu", te.Current(layout="both"), *RAGGED),
     "widened gemm": _widened_gemm,
+    **_row_samples(),
+    "layernorm float32 residual": _norm("layernorm", ALIGNED, residual=True, dtype=np.float32),
+    "layernorm delayed": _norm("layernorm", ALIGNED, _both),
+    "layernorm current": _norm("layernorm", RAGGED, te.Current(layout="both")),
+    "layernorm mxfp8": _norm("layernorm", ALIGNED, te.MXFP8(scales="swizzled")),
+    "layernorm empty": _norm("layernorm", (0, 288), te.MXFP8(layout="both")),
+    "rmsnorm block 1x128": _norm("rmsnorm", ALIGNED, te.Block()),
+    "rmsnorm mxfp8 both": _norm("rmsnorm", ALIGNED, te.MXFP8(layout="both"), residual=True),
+    "rmsnorm_bwd round the ring": _norm_bwd("rmsnorm_bwd", (3001, 5120), residual=True),
+    "softmax masked": _softmax((2, 3, 19, 264), (2, 1, 19, 264)),
+    "softmax masked causal ragged": _softmax((2, 3, 19, 301), (301,), "top_left"),
+    "softmax causal": _softmax((2, 100, 72), causal="bottom_right"),
+    "softmax_bwd causal": _softmax_bwd((2, 100, 72), "bottom_right"),
 }
