@@ -1,0 +1,172 @@
+"""Every kernel compiles for every architecture, and takes the paths that core/gpu.py says it does.
+
+Needs NVRTC, but no GPU.
+"""
+
+import re
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import pytest
+
+from scripts.benchmarks.cases import FAMILIES, SHAPES
+from scripts.tuning.space import call_of
+from te_rtc.core.gpu import ARCHITECTURES, Feature
+from te_rtc.core.plan import Launch
+from te_rtc.runtime.compiler import SOURCE_ROOT, compile_kernel
+from tests import backends
+from tests.emulator import kind
+from tests.emulator.memory import allocate
+from tests.samples import SAMPLES
+
+every_gpu = pytest.mark.parametrize("gpu", ARCHITECTURES.values(), ids=lambda gpu: gpu.target)
+
+# The benchmark's cases at the standard shapes, which those of cuBLASLt and the host do not use.
+TUNED = [family for family in FAMILIES.values() if family.shapes == SHAPES]
+CASES = [case for family in TUNED for case in family.cases]
+
+ASM = re.compile(r"\b_*asm_*\b")
+
+INSTRUCTIONS = {
+    "cvt.rn.satfinite.e4m3x2": Feature.FP8_CONVERSION,
+    "cvt.rn.satfinite.e5m2x2": Feature.FP8_CONVERSION,
+    "cvt.rn.f16x2.e4m3x2": Feature.FP8_CONVERSION,
+    "cp.async.bulk.tensor.2d.shared": Feature.TMA,
+    "cp.async.bulk.tensor.2d.global": Feature.TMA,
+    "mbarrier.": Feature.TMA,
+    "barrier.cluster": Feature.CLUSTERS,
+    "st.async": Feature.CLUSTERS,
+    "griddepcontrol.wait": Feature.DEPENDENT_LAUNCH,
+    "griddepcontrol.launch_dependents": Feature.DEPENDENT_LAUNCH,
+    "ue8m0x2": Feature.E8M0_CONVERSION,
+}
+
+
+def sources(pattern):
+    return {file.relative_to(SOURCE_ROOT).as_posix(): file for file in SOURCE_ROOT.rglob(pattern)}
+
+
+def launches(plan):
+    return [step for step in plan.steps if isinstance(step, Launch)]
+
+
+@cache
+def sample_launches(name, gpu):
+    """Plans the sample, but runs nothing."""
+    found = []
+
+    def record(plan, gpu, arrays, outputs):
+        found.extend(launches(plan))
+        return {name: allocate(spec.shape, spec.dtype.numpy) for name, spec in outputs.items()}
+
+    with mock.patch.object(kind, "run_plan", record):
+        SAMPLES[name](backends.emulated(gpu.capability).with_sms(gpu.sms).put)
+    assert found, f"the sample {name} launches nothing"
+    return found
+
+
+def all_sample_launches(gpu):
+    return [launch for name in SAMPLES for launch in sample_launches(name, gpu)]
+
+
+def require_fit(launch, gpu):
+    assert launch.shared_bytes <= gpu.shared_bytes, launch.kernel
+    assert launch.cluster == 1 or gpu.has(Feature.CLUSTERS), launch.kernel
+
+
+def require_cubin(launch, gpu):
+    assert compile_kernel(launch.kernel, gpu).image.startswith(b"\x7fELF")
+
+
+def pytest_generate_tests(metafunc):
+    """Every sample for the GPUs with no feature and with all. The others take minutes more."""
+    if "sample_gpu" in metafunc.fixturenames:
+        chosen = ["80", "100", *metafunc.config.getoption("--arch").split(",")]
+        gpus = [gpu for gpu in ARCHITECTURES.values() if str(gpu.capability) in chosen]
+        metafunc.parametrize("sample_gpu", gpus, ids=lambda gpu: gpu.target)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_sample_compiles(name, sample_gpu):
+    for launch in sample_launches(name, sample_gpu):
+        require_cubin(launch, sample_gpu)
+
+
+@every_gpu
+def test_samples_fit(gpu):
+    for launch in all_sample_launches(gpu):
+        require_fit(launch, gpu)
+
+
+@every_gpu
+@pytest.mark.parametrize("source", sorted(sources("*.cu")))
+def test_every_kernel_has_a_sample_and_compiles(source, gpu):
+    gpus = gpu, *ARCHITECTURES.values()  # some kernels serve only some GPUs
+    found = [each for g in gpus for each in all_sample_launches(g) if each.kernel.source == source]
+    assert found, f"no sample reaches {source}"
+    require_cubin(found[0], gpu)
+
+
+@every_gpu
+@pytest.mark.parametrize("case", CASES)
+def test_tuned_kernels_fit_and_spill_nothing(case, gpu):
+    for shape in SHAPES:
+        for launch in launches(call_of(case, shape).plan(gpu)):
+            require_fit(launch, gpu)
+            spills = re.findall(r"(\d+) bytes spill", compile_kernel(launch.kernel, gpu).log)
+            assert set(spills) == {"0"}, f"{shape} spills {spills[0]} bytes in {launch.kernel}"
+
+
+def has_instruction(name, gpu, instruction):
+    forced = replace(gpu, forced=True)  # gives PTX
+    images = (compile_kernel(each.kernel, forced).image for each in sample_launches(name, gpu))
+    return any(instruction.encode() in image for image in images)
+
+
+@pytest.mark.parametrize("instruction", INSTRUCTIONS)
+def test_instruction_is_where_the_table_says(instruction):
+    """Follows one sample. In the others, the assembler refuses what a target lacks."""
+    gpus, feature, newest = ARCHITECTURES.values(), INSTRUCTIONS[instruction], ARCHITECTURES[100]
+    names = SAMPLES
+    if feature is Feature.CLUSTERS:  # saves compiling all the rest
+        names = [n for n in names if any(each.cluster > 1 for each in sample_launches(n, newest))]
+    name = next((name for name in names if has_instruction(name, newest, instruction)), None)
+    assert name, f"no sample has {instruction}"
+    found = [gpu.target for gpu in gpus if has_instruction(name, gpu, instruction)]
+    assert found == [gpu.target for gpu in gpus if gpu.has(feature)], name
+
+
+def test_every_feature_of_the_kernels_has_an_instruction():
+    assert set(Feature) - set(INSTRUCTIONS.values()) == {Feature.FP8_GEMM}  # cuBLASLt's
+
+
+def test_inline_ptx_is_in_one_file():
+    found = [name for name, file in sources("*.cu*").items() if ASM.search(file.read_text())]
+    assert found == ["common/ptx.cuh"]
+
+
+def test_kernels_include_only_their_own_headers():
+    text = "".join(file.read_text() for file in sources("*.cu*").values())
+    included = set(re.findall(r"#\s*include\s*(\S+)", text))
+    assert '"common/ptx.cuh"' in included
+    assert included <= {f'"{name}"' for name in sources("*.cu*")}
+
+
+def require_same_kernels(case, gpu, cols, row_counts):
+    usual = set(call_of(case, f"16384x{cols}").plan(gpu).kernels)
+    for rows in row_counts:
+        assert set(call_of(case, f"{rows}x{cols}").plan(gpu).kernels) <= usual, f"{rows}x{cols}"
+
+
+@every_gpu
+@pytest.mark.parametrize("case", CASES)
+def test_a_new_row_count_compiles_nothing(case, gpu):
+    edges = [2**power + step for power in (1, 3, 5, 7, 9, 11, 16, 24) for step in (-1, 0, 1)]
+    for cols in (4096, 4099):
+        require_same_kernels(case, gpu, cols, [0, *edges])
+
+
+@pytest.mark.parametrize("case", [next(iter(family.cases)) for family in TUNED])
+def test_rows_up_to_2048_share_their_kernels(case):
+    require_same_kernels(case, ARCHITECTURES[90], 4096, range(2049))
