@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from te_rtc.array.quantized import call_quantized
+from te_rtc.array.quantized import call_quantized, colwise_scales
 from te_rtc.core.quantizers import Array, Quantized, Quantizer, recipe_of
 from te_rtc.interop.dispatch import call
 from te_rtc.ops.cast import Dequantize, Quantize, Transpose
@@ -31,13 +31,30 @@ def quantize(
 
     x is the matrix whose rows are shape[:flatten_axis] and whose columns are shape[flatten_axis:].
 
-    `noop` is a float32 array of one element; if it holds exactly 1, nothing is written.
+    `noop` is a float32 array of one element; if it holds exactly 1, nothing is written, so an `out`
+    that has a `how` must keep its options and its `flatten_axis`.
+
     The parts that `out` has are written in place, and the others are allocated. With `Delayed`,
     its amax is raised rather than overwritten.
     """
-    arrays = {"x": x} if noop is None else {"x": x, "noop": noop}
+    arrays = {"x": x}
     options = recipe_of("how", how), flatten_axis
+    if noop is not None:
+        arrays["noop"] = noop
+        if isinstance(out, Quantized) and out.how is not None:
+            _require_same_format(out, how, flatten_axis)
     return call_quantized(Quantize, options, arrays, how, flatten_axis, out)
+
+
+def _require_same_format(out: Quantized, how: Quantizer, flatten_axis: int) -> None:
+    """The host cannot see whether `noop` kept the old values, so one label must fit both."""
+    advice = "with noop, out may keep its values, so use the same, or another out"
+    if recipe_of("how", how) is not recipe_of("out.how", out.how):
+        raise ValueError(f"how is {how} but out.how is {out.how}; {advice}")
+    if flatten_axis != out.flatten_axis:
+        raise ValueError(
+            f"flatten_axis is {flatten_axis} but out.flatten_axis is {out.flatten_axis}; {advice}"
+        )
 
 
 def quantize_dbias(
@@ -62,7 +79,7 @@ def dequantize(q: Quantized, *, dtype: Any = "float32") -> Array:
         raise TypeError(f"q is a {type(q).__name__}; use a te.Quantized(data, scale_inv)")
     colwise = q.data is None
     if colwise:
-        arrays = {"colwise_data": q.colwise_data, "colwise_scale_inv": q.colwise_scale_inv}
+        arrays = {"colwise_data": q.colwise_data, "colwise_scale_inv": colwise_scales(q)}
     else:
         arrays = {"data": q.data, "scale_inv": q.scale_inv}
     for name, part in arrays.items():

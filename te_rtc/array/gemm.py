@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from te_rtc.array.quantized import colwise_scales
 from te_rtc.core.quantizers import MXFP8, Array, Block, Quantized
 from te_rtc.interop import dispatch
 from te_rtc.interop.kind import Arrays
@@ -24,6 +25,7 @@ def gemm(
     with one scale, of any size and strides. Its last axis is the columns of a matrix and the others
     are the rows; a `Quantized` is cut at its `flatten_axis`. The result keeps the axes that are not
     summed over, so x[batch, seq, k] times w[k, n] is [batch, seq, n], and its `bias` is [n].
+    A vector is summed over, as in NumPy; two vectors with `trans_a` alone give their outer product.
 
     `dtype` is float32, float16 or bfloat16. It defaults to the type of the operands that are not
     FP8: bfloat16 if there is none, float32 if they differ. `split_accumulator=False` lets an FP8
@@ -48,17 +50,14 @@ def _add_operand(arrays: Arrays, name: str, x: Array | Quantized, prefer_rowwise
         return -1
     if isinstance(x.how, (MXFP8, Block)):
         raise TypeError(
-            f"{name} has block scales (te.{type(x.how).__name__}), which gemm does not take; "
-            f"pass te.dequantize({name}, dtype='bfloat16'), or quantize with te.Current() or "
-            "te.Delayed(scale)"
+            f"{name} has block scales (te.{type(x.how).__name__}), and gemm takes no block "
+            f"scales on any GPU yet; pass te.dequantize({name}, dtype='bfloat16'), or quantize "
+            "with te.Current() or te.Delayed(scale)"
         )
-    scale_inv = x.scale_inv
     if x.data is not None and (prefer_rowwise or x.colwise_data is None):
-        arrays[name] = x.data
+        arrays[name], scale_inv = x.data, x.scale_inv
     elif x.colwise_data is not None:
-        arrays[f"{name}.colwise_data"] = x.colwise_data
-        if x.colwise_scale_inv is not None:
-            scale_inv = x.colwise_scale_inv
+        arrays[f"{name}.colwise_data"], scale_inv = x.colwise_data, colwise_scales(x)
     else:
         raise ValueError(f"{name} has neither data nor colwise_data; give it at least one")
     if scale_inv is None:

@@ -1,13 +1,20 @@
-"""Calls an operator whose first result may be a te.Quantized."""
+"""Passes a te.Quantized to and from operators."""
 
 from collections.abc import Callable
 from typing import Any
 
 from te_rtc.core.operator import Operator
-from te_rtc.core.quantizers import Array, Delayed, Quantized, Quantizer, recipe_of
+from te_rtc.core.quantizers import MXFP8, Array, Block, Delayed, Quantized, Quantizer, recipe_of
 from te_rtc.interop.dispatch import call
 from te_rtc.interop.kind import Arrays
 from te_rtc.ops.cast.sinks import PARTS
+
+
+def colwise_scales(q: Quantized) -> Array | None:
+    """The colwise copy's own scales, or else the one scale that serves the whole tensor."""
+    if q.colwise_scale_inv is None and not isinstance(q.how, (MXFP8, Block)):
+        return q.scale_inv
+    return q.colwise_scale_inv
 
 
 def call_quantized(
@@ -29,10 +36,11 @@ def call_quantized(
     scale_inv, colwise_data = get("scale_inv"), get("colwise_data")
     colwise_scale_inv = None if colwise_data is None else get("colwise_scale_inv", scale_inv)
     parts = get("data"), scale_inv, colwise_data, colwise_scale_inv, get("amax")
-    if out is not None and all(getattr(out, n) is p for n, p in zip(PARTS, parts, strict=True)):
-        out.how, out.flatten_axis = how, flatten_axis
-        return out
-    return Quantized(*parts, how, flatten_axis)
+    if out is None or any(getattr(out, n) is not p for n, p in zip(PARTS, parts, strict=True)):
+        out = object.__new__(Quantized)  # the constructor's hooks are for those that users make
+        out.data, out.scale_inv, out.colwise_data, out.colwise_scale_inv, out.amax = parts
+    out.how, out.flatten_axis = how, flatten_axis
+    return out
 
 
 def call_fused(

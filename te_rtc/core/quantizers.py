@@ -1,8 +1,11 @@
 """How to quantize, and the result: FP8 data that travels with its scales."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
@@ -12,6 +15,9 @@ Array: TypeAlias = Any  # of any supported kind
 Layout: TypeAlias = Literal["rowwise", "colwise", "both"]
 Scaling: TypeAlias = Literal["delayed", "current", "mxfp8", "block"]
 ScaleOrder: TypeAlias = Literal["logical", "padded", "swizzled"]
+
+# Called when a user makes or unpickles a quantizer or a Quantized. Each must be quick.
+creation_hooks: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +66,8 @@ def recipe(
     require_choice("layout", layout, ("rowwise", "colwise", "both"))
     require_bool("power_of_two", power_of_two)
     require_number("epsilon", epsilon, 0, dtypes.float32.max)
+    for hook in creation_hooks:
+        hook()
     return _intern(scaling, fp8, layout, block, power_of_two, float(epsilon), scales)
 
 
@@ -71,26 +79,38 @@ class _Quantizer:
     _recipe: Recipe = field(init=False, repr=False, compare=False)
 
     def _resolve(self, scaling: Scaling, **options: Any) -> None:
-        object.__setattr__(self, "_recipe", recipe(scaling, self.dtype, self.layout, **options))
+        resolved = recipe(scaling, self.dtype, self.layout, **options)
+        vars(self).update(_recipe=resolved, dtype=resolved.dtype.cuda)  # "e4m3" or "e5m2"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Delayed(_Quantizer):
     """q = sat(x * scale), with a scale chosen from earlier steps by `update_scale`.
 
     `scale` is a float32 array of one element, of the same kind and on the same device as the data.
+    Two are equal if they have the same options and the same array object.
     """
 
     scale: Array
 
     def __post_init__(self) -> None:
-        if not (hasattr(self.scale, "__len__") or _offers_memory(self.scale)):
+        if not _is_array(self.scale):
             raise TypeError(f"scale is {self.scale!r}; use a float32 array of one element")
         self._resolve("delayed")
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Delayed):
+            return NotImplemented
+        return self._recipe is other._recipe and self.scale is other.scale
 
-def _offers_memory(array: object) -> bool:
-    return hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__")
+    def __hash__(self) -> int:
+        return hash((self._recipe, id(self.scale)))
+
+
+def _is_array(value: object) -> bool:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return not isinstance(value, np.generic)
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,6 +185,7 @@ class Quantized:
     """FP8 data with its scales: the values are `data * scale_inv`. Absent parts are None.
 
     `how` is the quantizer that made it; None stands for one scale for the whole tensor.
+    With one scale, `scale_inv` serves the colwise copy too if `colwise_scale_inv` is None.
     `flatten_axis` is where the original's shape was split into rows and columns.
     """
 
@@ -175,3 +196,10 @@ class Quantized:
     amax: Array = None
     how: Quantizer | None = None
     flatten_axis: int = -1
+
+    def __post_init__(self) -> None:
+        for hook in creation_hooks:
+            hook()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, part.name) for part in fields(self))

@@ -16,7 +16,7 @@ from te_rtc.core.spec import VECTOR_BYTES, Spec, dense_strides
 from te_rtc.interop import dlpack, fp8_array
 from te_rtc.interop.fp8_array import Fp8Array
 from te_rtc.interop.gpu import Memory, gpu_runner
-from te_rtc.interop.kind import Call, Device, Kind, Runner
+from te_rtc.interop.kind import Call, Device, Kind, Runner, dtype_of
 
 
 class _ReadOnlyMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -36,7 +36,7 @@ class CupyKind(Kind):
         return (self, array.shape, array.strides, dtype, place), address
 
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
-        dtype, stored = as_dtype(array.dtype, f"the dtype of {name}"), _stored(array)
+        dtype, stored = dtype_of(name, array.dtype), _stored(array)
         address, size = stored.data.ptr, dtype.size
         steps = [s for s, extent in zip(stored.strides, stored.shape, strict=True) if extent > 1]
         if stored.size and math.gcd(address, *steps) % size:

@@ -12,6 +12,7 @@ from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.quantizers import Array
 from te_rtc.core.spec import Shape, dense_strides
+from te_rtc.interop.kind import dtype_of
 
 Capsule: TypeAlias = Any
 
@@ -92,7 +93,7 @@ def borrow(name: str, producer: Array, stream: int | None) -> Borrowed:
     except BufferError as error:
         raise TypeError(f"{name} cannot be read through DLPack: {error}") from error
 
-    dtype = dtypes.as_dtype(_type_name(tensor), f"the dtype of {name}")
+    dtype = dtype_of(name, _type_name(tensor))
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tensor.strides[: tensor.ndim] if tensor.strides else dense_strides(shape)
     if versioned is None:  # has no flags, and only JAX exports immutable arrays in it

@@ -17,13 +17,12 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from te_rtc.core.dtypes import as_dtype
 from te_rtc.core.errors import SetupError
-from te_rtc.core.quantizers import MXFP8, Array, Block, Current, Delayed, Quantized
+from te_rtc.core.quantizers import Array
 from te_rtc.core.spec import HostArray, Spec, Specs
-from te_rtc.interop import dlpack
+from te_rtc.interop import dlpack, pytrees
 from te_rtc.interop.host import run_reference
-from te_rtc.interop.kind import Arrays, Call, Device, Kind, Runner
+from te_rtc.interop.kind import Arrays, Call, Device, Kind, Runner, dtype_of
 from te_rtc.runtime import devices
 from te_rtc.runtime.executable import Executable
 
@@ -39,7 +38,7 @@ class JaxKind(Kind):
         return (self, array.aval, place), 0
 
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
-        spec = Spec(tuple(array.shape), as_dtype(array.dtype, f"the dtype of {name}"))
+        spec = Spec(tuple(array.shape), dtype_of(name, array.dtype))
         traced = isinstance(array, Tracer)
         count = array.aval.sharding.mesh.size if traced else array.sharding.num_devices
         if count > 1:
@@ -192,24 +191,4 @@ mlir.register_lowering(_primitive, mlir.lower_fun(_stage_kernels), platform="cud
 mlir.register_lowering(_primitive, mlir.lower_fun(_stage_reference), platform="cpu")
 ad.primitive_jvps[_primitive] = _refuse_gradient
 batching.primitive_batchers[_primitive] = _refuse_vmap
-
-
-def _rebuild_delayed(options: tuple[Any, ...], leaves: tuple[Any]) -> Delayed:
-    """Bypasses the constructor's check: JAX puts objects of any type in the leaves."""
-    how = object.__new__(Delayed)
-    vars(how).update(options, scale=leaves[0])
-    return how
-
-
-jax.tree_util.register_pytree_node(
-    Delayed,
-    lambda how: ((how.scale,), tuple(sorted(i for i in vars(how).items() if i[0] != "scale"))),
-    _rebuild_delayed,
-)
-jax.tree_util.register_dataclass(
-    Quantized,
-    data_fields=("data", "scale_inv", "colwise_data", "colwise_scale_inv", "amax", "how"),
-    meta_fields=("flatten_axis",),
-)
-for _quantizer in (Current, MXFP8, Block):
-    jax.tree_util.register_static(_quantizer)
+pytrees.register()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
+from te_rtc.core.dtypes import DType, as_dtype
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.operator import Operator
 from te_rtc.core.plan import Plan
@@ -17,6 +18,17 @@ Arrays: TypeAlias = dict[str, Array]
 
 # Takes a call's arrays and, in the same order, their addresses. Adds the new results to the arrays.
 Runner: TypeAlias = Callable[[Arrays, list[int]], None]
+
+
+def dtype_of(name: str, dtype: object) -> DType:
+    """An argument's type. Only its operator knows which ones would do, so the error lists none."""
+    try:
+        return as_dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"the dtype of {name} is {str(dtype).removeprefix('torch.')}, which no function takes; "
+            "use a type that this one documents, such as float32 for unquantized values"
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from te_rtc.core.dtypes import as_dtype
 from te_rtc.core.quantizers import Array
 from te_rtc.core.spec import Spec
 from te_rtc.interop.host import host_runner
-from te_rtc.interop.kind import Call, Device, Kind, Runner
+from te_rtc.interop.kind import Call, Device, Kind, Runner, dtype_of
 
 
 class NumpyKind(Kind):
@@ -22,7 +21,7 @@ class NumpyKind(Kind):
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array; use a plain one, such as its .filled(0)")
-        dtype = as_dtype(array.dtype, f"the dtype of {name}")
+        dtype = dtype_of(name, array.dtype)
         return Spec.of(array.shape, dtype, [s // dtype.size for s in array.strides], 0), None
 
     def writable(self, array: Array) -> bool:

@@ -15,7 +15,7 @@ from te_rtc.core.quantizers import Array
 from te_rtc.core.spec import VECTOR_BYTES, HostArray, Spec
 from te_rtc.interop.gpu import Memory, gpu_runner
 from te_rtc.interop.host import host_runner
-from te_rtc.interop.kind import Call, Device, Kind, Runner
+from te_rtc.interop.kind import Arrays, Call, Device, Kind, Runner, dtype_of
 
 
 class TorchKind(Kind):
@@ -31,7 +31,7 @@ class TorchKind(Kind):
             return self, 0  # `describe` refuses it
 
     def describe(self, name: str, array: Array) -> tuple[Spec, Device]:
-        dtype = as_dtype(array.dtype, f"the dtype of {name}")
+        dtype = dtype_of(name, array.dtype)
         if array.device.type not in ("cuda", "cpu"):
             raise ValueError(f"{name} is on {array.device}; use a CUDA or CPU tensor")
         if array.is_neg():
@@ -47,7 +47,7 @@ class TorchKind(Kind):
 
     def prepare(self, call: Call) -> Runner:
         if call.device is None:
-            return host_runner(call, _as_numpy, _from_numpy)
+            return _telling_autograd(call, host_runner(call, _as_numpy, _from_numpy))
         memory = Memory(
             allocator=_allocator,
             address=torch.Tensor.data_ptr,
@@ -55,7 +55,21 @@ class TorchKind(Kind):
             current_device=torch._C._cuda_getDevice,
             on_device=torch.cuda.device,
         )
-        return gpu_runner(call, memory)
+        return _telling_autograd(call, gpu_runner(call, memory))
+
+
+def _telling_autograd(call: Call, runner: Runner) -> Runner:
+    """Raises the version of each tensor in `out`, so that autograd refuses one it had saved.
+
+    PyTorch passes over inference tensors, which have no version and cannot be saved.
+    """
+    written = [name for name in call.outputs if name in call.args]
+
+    def run(arrays: Arrays, addresses: list[int]) -> None:
+        torch.autograd.graph.increment_version([arrays[name] for name in written])
+        runner(arrays, addresses)
+
+    return run if written else runner
 
 
 def _allocator(spec: Spec) -> Callable[[], Array]:

@@ -44,7 +44,9 @@ def test_bad_option(makers, option, values, error):
                 MAKERS[name](**{option: value})
 
 
-@pytest.mark.parametrize("scale", [1.0, 1, None, np.float32(1)], ids=repr)
+@pytest.mark.parametrize(
+    "scale", [1.0, 1, None, np.float32(1), "abc", np.str_("a"), [1.0], (1.0,), {}], ids=repr
+)
 def test_a_delayed_scale_is_an_array(scale):
     with pytest.raises(TypeError, match=r"^scale is .*use a float32 array of one element"):
         te.Delayed(scale)
@@ -63,6 +65,23 @@ def test_every_spelling_gives_the_same_recipe():
         for shape in ([128, 128], torch.Size([128, 128]))
     ]
     assert len({recipe_of("how", how) for how in quantizers}) == 1
+    assert len(set(quantizers)) == 1
+
+
+@every_maker
+def test_dtype_is_stored_by_its_short_name(make):
+    assert make(dtype=ml_dtypes.float8_e4m3fn) == make()
+    assert make(dtype=torch.float8_e4m3fn).dtype == "e4m3"
+    assert make(dtype="float8_e5m2").dtype == "e5m2"
+
+
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_delayed_goes_by_the_identity_of_its_scale(ones):
+    scale = ones(1)
+    how = te.Delayed(scale)
+    assert te.Delayed(scale) in {how}
+    for other in te.Delayed(ones(1)), te.Delayed(scale, layout="both"), te.Current():
+        assert how != other
 
 
 @every_maker
@@ -80,7 +99,8 @@ def test_a_quantizer_is_immutable_and_replace_resolves_anew(make):
 )
 def test_copies_are_equal_and_share_the_warm_path(make, duplicate):
     how = make(dtype="e5m2", layout="both")
-    assert duplicate(how) == how
+    twin = duplicate(how)
+    assert (replace(twin, scale=how.scale) if isinstance(how, te.Delayed) else twin) == how
     assert recipe_of("how", duplicate(how)) is recipe_of("how", how)
     q = te.quantize(normal(4, 8, 40), how, flatten_axis=1)
     assert_same(te.dequantize(duplicate(q)), te.dequantize(q))

@@ -80,6 +80,30 @@ def test_quantizers_and_results_cross_jit_boundaries(platform):
     assert jax.eval_shape(te.quantize, platform.put(x), how).colwise_data.shape == (32, 16)
 
 
+@pytest.mark.parametrize(
+    "argument",
+    ["te.Delayed(x)", "te.Current()", "te.Quantized(x, x)", "pickle.loads(saved)"],
+)
+def test_a_jit_argument_needs_no_earlier_call(argument):
+    code = f"""
+import pickle, sys, te_rtc as te
+early, saved = te.Current(), pickle.dumps(te.Quantized())
+assert "jax" not in sys.modules
+import jax
+x = jax.numpy.ones(1)
+given = {argument}
+returned, how = jax.jit(lambda *args: args)(given, early)
+assert type(returned) is type(given) and how == early
+"""
+    run_python(code, JAX_PLATFORMS="cpu")
+
+
+def test_delayed_takes_a_tracer(platform):
+    x, scale = normal(16, 32), np.full(1, 8, np.float32)
+    q = jax.jit(lambda x, s: te.quantize(x, te.Delayed(s)))(platform.put(x), platform.put(scale))
+    assert_quantized(platform, q, x, te.Delayed(scale))
+
+
 def test_tracer_mixes_with_a_captured_array(platform):
     x, scale = normal(16, 32), np.full(1, 8, np.float32)
     how = te.Delayed(platform.put(scale))

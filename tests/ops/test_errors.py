@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,7 +46,7 @@ def place(backend, value):
 
 
 def delayed(*shape, dtype="float32"):
-    return te.Delayed(Array(shape=shape, dtype=dtype, __len__=None))
+    return te.Delayed(Array(shape=shape, dtype=dtype))
 
 
 X, DATA, ONE = array(*SHAPE), array(*SHAPE, dtype=E4M3), array(1)
@@ -81,7 +82,6 @@ def bad_quantizers(name):
     yield {name: delayed(2)}, ValueError, "^scale has shape"
     yield {name: delayed(0)}, ValueError, "^scale has shape"
     yield {name: delayed(1, dtype="bfloat16")}, TypeError, "dtype of scale"
-    yield {name: te.Delayed([1.0])}, TypeError, "^scale is of type list"
     yield {name: CURRENT, "out": DATA}, TypeError, "^out is a"
     yield {name: CURRENT, "out": Q(colwise_data=DATA)}, ValueError, "^out has colwise_data"
     yield {name: MX, "out": Q(amax=ONE)}, ValueError, "^out has amax"
@@ -121,6 +121,7 @@ BAD = {
         ({"q": DATA}, TypeError, "^q is a"),
         ({"q": Q()}, ValueError, "^q has no"),
         ({"q": Q(DATA)}, ValueError, "^q has no scale_inv"),
+        ({"q": Q(None, ONE, DATA, how=MX)}, ValueError, "^q has no colwise_scale_inv"),
         ({"q": Q(DATA, 1.0)}, TypeError, "^scale_inv is of type float"),
         ({"q": Q(X, ONE)}, TypeError, "dtype of data"),
         ({"q": Q(array(*SHAPE, dtype="uint8"), ONE)}, TypeError, "dtype of data"),
@@ -283,6 +284,23 @@ def test_update_scale_works_in_place_only_exactly(writer, backend, runs):
     assert_same(writer.get(memory), before)
 
 
+def test_noop_cannot_relabel_out(writer, backend, runs):
+    x, noop = writer.put(normal(4, 8, 32)), writer.put(scalar(1))
+    out = te.quantize(x, CURRENT)
+    for how, axis, message in [
+        (te.Current(power_of_two=True), -1, "^how is .* but out.how is"),
+        (te.Delayed(writer.put(scalar(3))), -1, "^how is .* but out.how is"),
+        (CURRENT, 1, "^flatten_axis is 1 but out.flatten_axis is -1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            te.quantize(x, how, flatten_axis=axis, noop=noop, out=out)
+    assert (len(runs), out.how, out.flatten_axis) == (1, CURRENT, -1)
+    assert te.quantize(x, te.Current(), noop=noop, out=out) is out
+    assert te.quantize(x, CURRENT, flatten_axis=1, out=out).flatten_axis == 1
+    out.how = None
+    assert te.quantize(x, CURRENT, noop=noop, out=out).how is CURRENT
+
+
 def test_read_only_out():
     x = normal(8, 16)
     out = te.quantize(x, CURRENT, out=te.quantize(x, CURRENT))
@@ -355,6 +373,59 @@ def test_a_parameter_is_read_and_results_are_detached(device):
     y = te.activation(torch.nn.Parameter(3 * ones_on(device)), "srelu")
     assert (y == 9).all()
     assert not y.requires_grad
+
+
+def writes(x):
+    """Pairs of an array in `out` and a call that writes it."""
+    for function in QUANTIZING.values():
+        out = function(x, CURRENT, None)
+        for part in (out.data, out.scale_inv, out.amax):
+            yield part, partial(function, x, CURRENT, out)
+    state = x.clone(), x[0].clone()
+    yield from ((part, partial(te.update_scale, *state, out=state)) for part in state)
+
+
+@on_each_device
+def test_autograd_notices_a_write_through_out(device):
+    class Save(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, saved):
+            ctx.save_for_backward(saved)
+            return weight.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.saved_tensors[0].float().sum(), None
+
+    x = ones_on(device)
+    weight = torch.ones((), device=device, requires_grad=True)
+    for written, write in writes(x):
+        spoilt, intact = Save.apply(weight, written), Save.apply(weight, x)
+        write()
+        intact.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            spoilt.backward()
+
+
+@on_each_device
+@pytest.mark.parametrize("inside", [True, False])
+def test_out_may_be_an_inference_tensor(device, inside):
+    x = ones_on(device)
+    with torch.inference_mode():
+        out = te.quantize(x, CURRENT)
+    assert out.amax.is_inference()
+    with torch.inference_mode(inside):
+        te.quantize(2 * x, CURRENT, out=out)
+    assert out.amax.item() == 2
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_the_advice_for_float64_works(kind):
+    x = np.ones((8, 16))
+    with pytest.raises(TypeError, match=r"^the dtype of x is float64.*such as float32") as error:
+        te.quantize(kind(x), CURRENT)
+    assert "int32" not in str(error.value)
+    assert te.quantize(kind(x.astype("float32")), CURRENT).amax == 1
 
 
 @pytest.mark.parametrize(

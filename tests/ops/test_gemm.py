@@ -194,6 +194,28 @@ def test_flatten_axis_says_which_axes_are_summed(backend, layout):
     assert_rounded(backend, d, np.tensordot(wide(x), wide(w), 2) + wide(bias))
 
 
+@pytest.mark.parametrize("layout", [None, "rowwise", "colwise"])
+def test_a_vector_is_summed_over_as_in_numpy(backend, layout):
+    def operand(x):
+        return quantized(backend, x.astype(E4M3), 1, layout) if layout else backend.put(x)
+
+    v, m, stack = integers(48), integers(40, 48), integers(2, 5, 48)
+    for a, b in (m, v), (stack, v), (v, v), (v, m.T), (m[:, :1], v[:1]):
+        assert_rounded(backend, te.gemm(operand(a), operand(b)), np.asarray(wide(a) @ wide(b)))
+    for a, b in (m.T, v), (v, m.T):
+        assert_rounded(backend, te.gemm(operand(a), operand(b), trans_a=True), wide(m) @ wide(v))
+    d = te.gemm(operand(m), operand(v), bias=backend.put(np.array(2, BF16)))
+    assert_rounded(backend, d, wide(m) @ wide(v) + 2)
+
+
+@pytest.mark.parametrize(("own", "factor"), [(None, 0.5), (np.array([4], F32), 4)])
+def test_a_colwise_copy_has_one_meaning(backend, own, factor):
+    x, put = integers(32, 16, dtype=E4M3), backend.put
+    q = te.Quantized(None, put(np.array([0.5], F32)), put(x.T.copy()), put(own))
+    assert_rounded(backend, te.gemm(q, put(np.eye(16, dtype=BF16))), factor * wide(x))
+    assert_rounded(backend, te.dequantize(q), factor * wide(x), F32)
+
+
 def test_a_nan_spoils_only_its_row(backend):
     a, b = integers(9, 20, dtype=E4M3), integers(11, 20, dtype=E4M3)
     a[4, 19] = np.nan
@@ -277,6 +299,9 @@ X, X8, ONE = integers(4, 4), integers(4, 4, dtype=E4M3), np.ones(1, F32)
         (X, integers(5, 4), {}, ValueError, r"op\(a\) are \(4,\) but .* op\(b\) are \(5,\)"),
         (integers(2, 3, 4), integers(3, 2, 4), {"trans_a": True}, ValueError, "must match"),
         (integers(2, 3, 4), integers(2, 3, 4), {"trans_b": True}, ValueError, "no batches"),
+        (integers(4, 4, 16), integers(4, 4, 8), {}, ValueError, "^b has shape.*no batches"),
+        (integers(4, 16), integers(4, 4, 8, dtype=E4M3), {}, ValueError, "no batches"),
+        (integers(4, 1), integers(4), {}, ValueError, "must match"),
         (np.ones((), F32), X, {}, ValueError, "a has shape"),
         (X, X.astype(np.int32), {}, TypeError, "dtype of b is int32"),
         (X, X, {"dtype": "e4m3"}, TypeError, "dtype is e4m3"),
@@ -290,7 +315,7 @@ X, X8, ONE = integers(4, 4), integers(4, 4, dtype=E4M3), np.ones(1, F32)
         (X, te.Quantized(X8, np.ones(4, F32)), {}, ValueError, "b.scale_inv has shape"),
         (X, te.Quantized(X8, ONE, flatten_axis=2), {}, ValueError, "flatten_axis is 2"),
         (te.Quantized(X8, ONE, how=te.MXFP8()), X, {}, TypeError, r"MXFP8.*te.dequantize\(a"),
-        (X, te.Quantized(X8, ONE, how=te.Block()), {}, TypeError, r"Block.*te.Current"),
+        (X, te.Quantized(X8, ONE, how=te.Block()), {}, TypeError, r"Block.*any GPU.*te.Current"),
     ],
 )
 def test_bad_arguments(a, b, options, error, message):
@@ -360,3 +385,55 @@ def test_a_graph_replays_with_new_data_and_scales(torch, warm, fp8):
         qa.scale_inv.fill_(2**step)
         graph.replay()
         assert torch.equal(d, (2**step * a.double() @ b.double() + bias).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("late", ["a", "b", "bias"])
+@pytest.mark.parametrize(("m", "n", "k"), [(16, 16, 32), (4096, 2048, 4096)], ids=["tiny", "large"])
+def test_waits_for_the_kernel_before_it(torch, m, n, k, late, captured):
+    """Our kernels let the next one start early, so cuBLASLt must wait before it reads a scale or
+    a bias. Nothing here needs a copy, which would come between the two."""
+    generator, count = torch.Generator("cuda").manual_seed(0), 12
+    shapes = {"a": (m, k), "b": (n, k), "bias": (n,)}
+
+    def normal(shape):
+        return torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16)
+
+    def produce(name, x):
+        return te.activation(x, "relu") if name == "bias" else te.quantize(x, te.Current())
+
+    early = {name: produce(name, normal(shape)) for name, shape in shapes.items()}
+    if late != "bias":
+        del early["bias"]
+    values = torch.stack([normal(shapes[late]) * 10.0 ** (i - 3) for i in range(count)])
+    inputs = values.clone()
+
+    def chain(between=lambda: None):
+        results = []
+        for x in inputs:
+            arguments = early | {late: produce(late, x)}
+            between()
+            results.append(te.gemm(**arguments, trans_b=True))
+            between()
+        return results
+
+    expected = torch.stack(chain(torch.cuda.synchronize)).view(torch.int16)
+    assert not any(torch.equal(expected[i], expected[i - 1]) for i in range(count))
+    if captured:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            results = chain()
+    backed_up = []
+    for shift in range(1, 6):  # so that what a round leaves in memory is wrong for the next
+        inputs.copy_(values.roll(shift, 0))
+        awake = torch.cuda.Event()
+        torch.cuda._sleep(200_000_000)
+        awake.record()
+        if captured:
+            graph.replay()
+        else:
+            results = chain()
+        backed_up.append(not awake.query())
+        assert torch.equal(torch.stack(results).view(torch.int16), expected.roll(shift, 0))
+    assert any(backed_up)

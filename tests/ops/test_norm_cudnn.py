@@ -261,7 +261,7 @@ def test_a_first_call_under_capture_replays_on_new_data(where):
     x, gamma = forward_inputs(False, shape=(1, 768))
     arrays = where.put(np.zeros_like(x)), where.put(gamma)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y, rstd = te.rmsnorm(*arrays, backend="cudnn")
         gradients = te.rmsnorm_bwd(y, *arrays, rstd, backend="cudnn")
     arrays[0].copy_(where.put(x))

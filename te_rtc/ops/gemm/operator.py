@@ -1,7 +1,7 @@
 """d = op(a) @ op(b) + bias: its checks, its result and its reference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,9 @@ class _Operand:
     def summed(self) -> Shape:
         return self.shape[self.split :] if self.k_last else self.shape[: self.split]
 
+    def summing_a_vector(self) -> "_Operand":
+        return replace(self, k_last=self.split == 0) if len(self.shape) == 1 else self
+
     def values(self, args: HostArrays) -> HostArray:
         """The scaled float64 matrix [kept, summed]."""
         rows, cols = math.prod(self.shape[: self.split]), math.prod(self.shape[self.split :])
@@ -89,10 +92,11 @@ class Gemm:
             object.__setattr__(self, "dtype", dtypes.as_dtype(self.dtype, "dtype", dtypes.FLOATS))
 
     def _operands(self, args: Specs | HostArrays) -> tuple[_Operand, _Operand]:
-        return (
-            _Operand.of("a", args, self.a_flatten_axis, k_last=not self.trans_a),
-            _Operand.of("b", args, self.b_flatten_axis, k_last=self.trans_b),
-        )
+        a = _Operand.of("a", args, self.a_flatten_axis, k_last=not self.trans_a)
+        b = _Operand.of("b", args, self.b_flatten_axis, k_last=self.trans_b)
+        if not a.summed and not b.summed:  # two vectors as rows: the weight gradient of one token
+            return a, b
+        return a.summing_a_vector(), b.summing_a_vector()
 
     def _result_dtype(self, a: DType, b: DType) -> DType:
         return self.dtype or promote(a, b) or dtypes.bfloat16
@@ -112,6 +116,10 @@ class Gemm:
         return {"d": Spec(a.kept + b.kept, dtype)}
 
     def _require_product(self, a: _Operand, b: _Operand) -> None:
+        if not self.trans_a and not self.trans_b and len(b.shape) > 2 and not b.scale:
+            raise ValueError(
+                f"b has shape {b.shape}, but gemm has no batches; reshape it to a matrix"
+            )
         # One side may have merged the summed axes, but (2, 3) against (3, 2) is a mistake.
         merged = len(a.summed) != len(b.summed) and math.prod(a.summed) == math.prod(b.summed)
         if a.summed != b.summed and not merged:

@@ -1,0 +1,45 @@
+"""Makes te.Quantized and the quantizers JAX pytrees, in a process that has imported JAX.
+
+`jax.jit` flattens its arguments before we see them, so this cannot wait for the first call.
+"""
+
+import sys
+from threading import Lock
+from typing import Any
+
+from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
+
+_lock = Lock()
+_registered = False
+
+
+def register() -> None:
+    """Does nothing while JAX is not imported, or a second time."""
+    global _registered
+    if _registered or sys.modules.get("jax") is None:
+        return
+    from jax import tree_util
+
+    with _lock:
+        if _registered:
+            return
+        tree_util.register_pytree_node(Delayed, _flatten_delayed, _rebuild_delayed)
+        tree_util.register_dataclass(
+            Quantized,
+            data_fields=("data", "scale_inv", "colwise_data", "colwise_scale_inv", "amax", "how"),
+            meta_fields=("flatten_axis",),
+        )
+        for quantizer in (Current, MXFP8, Block):
+            tree_util.register_static(quantizer)
+        _registered = True
+
+
+def _flatten_delayed(how: Delayed) -> tuple[tuple[Any], tuple[Any, ...]]:
+    return (how.scale,), tuple(sorted(item for item in vars(how).items() if item[0] != "scale"))
+
+
+def _rebuild_delayed(options: tuple[Any, ...], leaves: tuple[Any]) -> Delayed:
+    """Bypasses the constructor's check: JAX puts objects of any type in the leaves."""
+    how = object.__new__(Delayed)
+    vars(how).update(options, scale=leaves[0])
+    return how
