@@ -106,7 +106,7 @@ TE_DEVICE u8 to_e8m0_up(float value) {
 
 // ---- Relaxed atomics on global memory. They return the old value.
 
-TE_DEVICE u32 atomic_max(u32* target, u32 value) { return atomicMax(target, value); }
+TE_DEVICE int atomic_max(int* target, int value) { return atomicMax(target, value); }
 TE_DEVICE u64 atomic_max(u64* target, u64 value) { return atomicMax(target, value); }
 TE_DEVICE u64 atomic_add(u64* target, u64 value) { return atomicAdd(target, value); }
 
@@ -127,15 +127,6 @@ TE_DEVICE void admit_next_grid() {
 }
 
 TE_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
-// Loads 16 aligned bytes without taking room in L1, which so keeps what every row reads.
-TE_DEVICE Vector load_once(const void* from) {
-  Vector v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(from));
-  return v;
-}
 
 // ---- A thread's own asynchronous copies from global to shared memory
 

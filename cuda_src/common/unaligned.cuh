@@ -5,47 +5,45 @@
 
 namespace te {
 
-// A pack P that lies somewhere within aligned units, which hold one unit more than P.
+// What one aligned access of a pack P takes.
 template <class P>
-struct Window {
-  static constexpr int kUnitBytes = alignof(P);
-  static constexpr int kUnits = sizeof(P) / kUnitBytes + 1;
-  using Unit = Pack<u8, kUnitBytes>;
+using Unit = Pack<u8, alignof(P)>;
 
-  Unit unit[kUnits];
-
-  static TE_DEVICE int misalignment(const void* address) {
-    return reinterpret_cast<u64>(address) % kUnitBytes;
+// The pack that starts `offset` bytes into `front`, and so ends within `next`. Registers cannot be
+// indexed at run time, so whole words move by one conditional step for each bit of the offset.
+template <class P>
+TE_DEVICE P shifted(const P& front, const Unit<P>& next, int offset) {
+  constexpr int kWords = P::kWords + Unit<P>::kWords;
+  u32 word[kWords];
+  TE_UNROLL
+  for (int i = 0; i < kWords; ++i)
+    word[i] = i < P::kWords ? front.word[i] : next.word[i - P::kWords];
+  TE_UNROLL
+  for (int step = Unit<P>::kWords / 2; step > 0; step /= 2) {
+    TE_UNROLL
+    for (int i = 0; i + step < kWords; ++i) word[i] = offset & 4 * step ? word[i + step] : word[i];
   }
+  P pack;
+  TE_UNROLL
+  for (int i = 0; i < P::kWords; ++i)
+    pack.word[i] = ptx::funnel_shift(word[i], word[i + 1], 8 * offset);
+  return pack;
+}
 
-  // Reads up to kUnitBytes on either side of the pack at `address`.
-  static TE_DEVICE Window around(const void* address) {
-    const u8* first = static_cast<const u8*>(address) - misalignment(address);
-    Window window;
-    TE_UNROLL
-    for (int i = 0; i < kUnits; ++i) window.unit[i] = Unit::load(first + i * kUnitBytes);
-    return window;
-  }
+// Loads a pack from any address in two steps, which read up to a unit too much on either side.
+template <class P>
+class Unaligned {
+  const int offset_;
+  const u8* const aligned_;
 
-  // The pack that starts `offset` < kUnitBytes bytes in. Registers cannot be indexed at run time,
-  // so whole words move by one conditional step for each bit of the offset.
-  TE_DEVICE P extract(int offset) const {
-    constexpr int kWords = kUnits * Unit::kWords;
-    u32 word[kWords];
-    TE_UNROLL
-    for (int i = 0; i < kWords; ++i) word[i] = unit[i / Unit::kWords].word[i % Unit::kWords];
-    TE_UNROLL
-    for (int step = Unit::kWords / 2; step > 0; step /= 2) {
-      TE_UNROLL
-      for (int i = 0; i + step < kWords; ++i)
-        word[i] = offset & 4 * step ? word[i + step] : word[i];
-    }
-    P pack;
-    TE_UNROLL
-    for (int i = 0; i < P::kWords; ++i) {
-      pack.word[i] = ptx::funnel_shift(word[i], word[i + 1], 8 * offset);
-    }
-    return pack;
+ public:
+  TE_DEVICE explicit Unaligned(const void* address)
+      : offset_(reinterpret_cast<u64>(address) % alignof(P)),
+        aligned_(static_cast<const u8*>(address) - offset_) {}
+
+  TE_DEVICE P front() const { return P::load(aligned_); }
+  TE_DEVICE P complete(const P& front) const {
+    return shifted(front, Unit<P>::load(aligned_ + sizeof(P)), offset_);
   }
 };
 

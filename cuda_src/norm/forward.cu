@@ -44,6 +44,18 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   ptx::await_prior_grid();
   ptx::admit_next_grid();
   RowSink<Cfg> sink(args.y);
+  // Early, weights cost registers but their latency is hidden behind x's; late, they come from L1.
+  const auto weights = [](const auto& vector) {
+    const auto load = [&vector](auto at) { return R::weight(vector, at); };
+    if constexpr (Cfg::kKeepsWeights) {
+      static_assert(!Cfg::kSkews);
+      return R(0, 1, 0).keep(load);
+    } else {
+      return load;
+    }
+  };
+  const auto gamma_at = weights(args.gamma),
+             beta_at = weights(Cfg::kCenters ? args.beta : args.gamma);
 
   i64 group = R::first_group();
   do {
@@ -86,8 +98,8 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
 
     const Unpacker unpack;
     sink.write(row, [&](auto at) {
-      const auto v = unpack(x(at)), gamma = widen(R::weight(args.gamma, at));
-      const auto beta = Cfg::kCenters ? widen(R::weight(args.beta, at)) : gamma;
+      const auto v = unpack(x(at)), gamma = unpack(gamma_at(at));
+      const auto beta = Cfg::kCenters ? unpack(beta_at(at)) : gamma;
       const float factor = at.in_width ? rstd : 0;
       return v.of([&](int i) { return normalize<Cfg>(v[i], mean, factor, gamma[i], beta[i]); });
     });

@@ -14,7 +14,7 @@
 
 namespace te {
 
-// A matrix whose columns are contiguous, unless chunks are single elements.
+// A matrix whose columns are contiguous, unless Cfg::kStrided.
 template <class T, int kRank>
 struct Operand {
   const T* data;
@@ -29,6 +29,7 @@ class Row {
   static constexpr int kThreads = Cfg::kLanes * Cfg::kRows;
   static constexpr int kStep = Cfg::kLanes * kVector;
   static constexpr bool kStreams = Cfg::kChunks == 0;
+  static_assert(!Cfg::kSkews || kStep >= kWarpSize);
   static_assert(kThreads % kWarpSize == 0 && (!kStreams || Cfg::kCluster == 1));
 
   using Values = Floats<kVector>;
@@ -92,32 +93,27 @@ class Row {
     }
   }
 
-  // A function of the place that loads this row of `operand`, before column `limit`.
-  template <class T, int kRank>
+  // A function of the place that loads this row of `operand`: all, or what is before `limit`.
+  template <bool kWhole, class T, int kRank>
   TE_DEVICE auto reader(const Operand<T, kRank>& operand, Col limit) const {
     const T* const line = operand.data + operand.rows.offset(index);
-    const i64 stride = kVector == 1 ? operand.col_stride : 1;
+    const i64 stride = Cfg::kStrided ? operand.col_stride : 1;
     return [=](Place at) {
-      Chunk<T> chunk{};
-      if (!at.inside || at.col >= limit) return chunk;
-      if constexpr (sizeof(chunk) == kVectorBytes && Cfg::kBypassL1) {
-        return bit_cast<Chunk<T>>(ptx::load_once(line + at.col));
-      } else {
-        return Chunk<T>::load(line + at.col * stride);
-      }
+      const bool wanted = at.inside && (kWhole || at.col < limit);
+      return wanted ? Chunk<T>::load(line + at.col * stride) : Chunk<T>{};
     };
   }
 
   // Issues all of the row's loads at once, and keeps them packed.
   template <class T, int kRank>
   TE_DEVICE auto load(const Operand<T, kRank>& operand) const {
-    return keep(reader(operand, cols));
+    return keep(reader<true>(operand, cols));
   }
 
   // A chunk of a vector that every row uses.
   template <class T>
   static TE_DEVICE Chunk<T> weight(const Operand<T, 1>& vector, Place at) {
-    const i64 stride = kVector == 1 ? vector.col_stride : 1;
+    const i64 stride = Cfg::kStrided ? vector.col_stride : 1;
     return at.in_width ? Chunk<T>::load(vector.data + at.col * stride) : Chunk<T>{};
   }
 
@@ -139,7 +135,9 @@ class Row {
   };
 
   TE_DEVICE Place place(int chunk, Col col) const {
-    const bool in_width = (!Cfg::kSkews || col >= 0) && col < cols;
+    // Most chunks are known to be within any width that this kernel serves.
+    const bool early = !kStreams && Cfg::kCluster == 1 && (chunk + 1) * kStep <= Cfg::kLeastCols;
+    const bool in_width = (!Cfg::kSkews || chunk > 0 || col >= 0) && (early || col < cols);
     return {chunk, col, in_width, in_width && live};
   }
 

@@ -53,7 +53,11 @@ class RowSink {
   }
 
   TE_DEVICE void finish(Shared& shared) const {
-    if constexpr (kAmax) amax_.finish(shared, args_.amax);
+    if constexpr (kAmax) {
+      amax_.offer(shared);
+      ptx::sync_block();
+      amax_.publish(shared, args_.amax);
+    }
   }
 
  private:

@@ -7,8 +7,8 @@
 namespace te {
 
 struct AmaxArgs {
-  u32* result;
-  u64* tally;  // null to raise `result`; else it is overwritten. Zero before and after.
+  int* result;  // signed, so that it can be raised from a negative start
+  u64* tally;   // null to raise `result`; else it is overwritten. Zero before and after.
 };
 
 // The tally holds the maximum so far above a count of finished blocks, so the last block learns the
@@ -43,16 +43,18 @@ class Amax {
     amax_ = MaxMagnitude()(amax_, v.fold(MaxMagnitude()));
   }
 
-  // Called by every thread of every block.
-  TE_DEVICE void finish(Shared& shared, const AmaxArgs& args) const {
-    u32 bits = ptx::warp_max(bit_cast<u32>(amax_));
+  // Every thread of every block calls these two, with a block barrier between them.
+  TE_DEVICE void offer(Shared& shared) const {
+    const u32 bits = ptx::warp_max(bit_cast<u32>(amax_));
     if (threadIdx.x % kWarpSize == 0) shared.warp[threadIdx.x / kWarpSize] = bits;
-    ptx::sync_block();
-    if (threadIdx.x == kThreads - 1) {  // thread 0 has the TMA stores to wait for
-      TE_UNROLL
-      for (const u32 other : shared.warp) bits = greater(bits, other);
-      publish_amax(args, bits);
-    }
+  }
+
+  static TE_DEVICE void publish(const Shared& shared, const AmaxArgs& args) {
+    if (threadIdx.x != kThreads - 1) return;  // the first threads have other things to finish
+    u32 bits = 0;
+    TE_UNROLL
+    for (const u32 other : shared.warp) bits = greater(bits, other);
+    publish_amax(args, bits);
   }
 
  private:

@@ -25,17 +25,18 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
 
   const R row(R::index_in(R::first_group()), args.rows, args.cols);
   const Visibility<Cfg> keys(row, args.causality);
-  const auto dy = row.keep(row.reader(args.dy, keys.limit));
-  const auto y = row.keep(row.reader(args.y, keys.limit));
-  const auto visible = [&](auto at, auto v) { return Cfg::kCausal ? keys.hide(at, v, 0) : v; };
+  const auto dy = keys.load(row, args.dy), y = keys.load(row, args.y);
 
   float sum = 0;
-  row.each([&](auto at) { sum += visible(at, widen(dy(at)) * widen(y(at))).fold(Sum()); });
+  row.each([&](auto at) {
+    if (keys.sees(at)) sum += keys.trim(at, widen(dy(at)) * widen(y(at)), 0).fold(Sum());
+  });
   sum = reduce(sum, Sum());
   const Unpacker unpack;
   row.store(args.dx, [&](auto at) {
+    if (!keys.sees(at)) return typename R::template Chunk<typename Cfg::Input>{};
     const auto dx = (unpack(dy(at)) - sum) * unpack(y(at)) * args.scale;
-    return narrow<typename Cfg::Input>(visible(at, dx));
+    return narrow<typename Cfg::Input>(keys.trim(at, dx, 0));
   });
 }
 

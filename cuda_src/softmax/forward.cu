@@ -39,34 +39,44 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   const float minus_infinity = bit_cast<float>(0xff800000);
   const R row(row_in_turn(args, R::index_in(R::first_group())), args.rows, args.cols);
   const Visibility<Cfg> keys(row, args.causality);
-  const auto x = row.keep(row.reader(args.x, keys.limit));
-  const auto mask = row.keep(row.reader(args.mask, Cfg::kMasked ? keys.limit : 0));
+  const auto x = keys.load(row, args.x);
+  const auto mask = [&] {
+    if constexpr (Cfg::kMasked) {
+      return keys.load(row, args.mask);
+    } else {
+      return [](auto) { return typename R::template Chunk<u8>{}; };
+    }
+  }();
+  using Values = typename R::Values;
   const auto z = row.keep([&](auto at) {
-    const auto scaled = widen(x(at)) * args.scale;
+    if (!keys.sees(at)) return Values{};
+    const Values scaled = widen(x(at)) * args.scale;
     const auto bytes = mask(at);
-    const auto masked =
-        scaled.of([&](int i) { return Cfg::kMasked && bytes[i] == 1 ? kMasked : scaled[i]; });
-    return keys.hide(at, masked, minus_infinity);
+    const auto masked = Values::of([&](int i) { return bytes[i] == 1 ? kMasked : scaled[i]; });
+    return keys.trim(at, masked, minus_infinity);
   });
 
   float top = minus_infinity;
-  row.each([&](auto at) { top = fmaxf(top, z(at).fold(Max())); });
+  row.each([&](auto at) {
+    if (keys.sees(at)) top = fmaxf(top, z(at).fold(Max()));
+  });
   top = reduce(top, Max());
-  const bool blind = keys.limit == 0 || (Cfg::kMasked && top == kMasked);  // the row is zeros
-  if (blind) top = 0;
 
   const auto exponential = row.keep([&](auto at) {
-    const auto exponent = (z(at) - top) * kLog2E;
-    return exponent.of([&](int i) { return ptx::exp2(exponent[i]); });
+    if (!keys.sees(at)) return z(at);
+    const Values exponent = (z(at) - top) * kLog2E;
+    return Values::of([&](int i) { return ptx::exp2(exponent[i]); });
   });
   float sum = 0;
-  row.each([&](auto at) { sum += exponential(at).fold(Sum()); });
+  row.each([&](auto at) {
+    if (keys.sees(at)) sum += exponential(at).fold(Sum());
+  });
   sum = reduce(sum, Sum());
 
-  const float factor = blind ? 0 : 1 / sum;
+  const float factor = Cfg::kMasked && top == kMasked ? 0 : 1 / sum;  // all masked gives zeros
   row.store(args.y, [&](auto at) {
-    const auto y = exponential(at) * factor;  // NaN at hidden keys too, if the row has one
-    return narrow<typename Cfg::Input>(Cfg::kCausal ? keys.hide(at, y, 0) : y);
+    if (!keys.sees(at)) return typename R::template Chunk<typename Cfg::Input>{};
+    return narrow<typename Cfg::Input>(keys.trim(at, exponential(at) * factor, 0));
   });
 }
 

@@ -23,11 +23,21 @@ struct Visibility {
     }
   }
 
-  // `v`, with `filler` at hidden keys and outside the row.
-  TE_DEVICE typename R::Values hide(typename R::Place at, typename R::Values v,
+  template <class T, int kRank>
+  TE_DEVICE auto load(const R& row, const Operand<T, kRank>& operand) const {
+    return row.keep(row.template reader<!Cfg::kCausal>(operand, limit));
+  }
+
+  // Whether any key of the chunk is visible. Whole warps mostly agree, so a branch skips the work.
+  TE_DEVICE bool sees(typename R::Place at) const {
+    return at.in_width && (!Cfg::kCausal || at.col < limit);
+  }
+
+  // A seen chunk, with `filler` at its hidden keys. Only the one on the diagonal has any.
+  TE_DEVICE typename R::Values trim(typename R::Place at, typename R::Values v,
                                     float filler) const {
-    const auto visible = at.inside ? limit - at.col : 0;
-    return v.of([&](int i) { return (Cfg::kCausal ? i < visible : at.inside) ? v[i] : filler; });
+    if (!Cfg::kCausal || at.col + Cfg::kVector <= limit) return v;
+    return v.of([&](int i) { return at.col + i < limit ? v[i] : filler; });
   }
 };
 

@@ -111,8 +111,7 @@ struct alignas(128) Box {
     for (int row = threadIdx.x / kLanes; row < rows; row += kRowsAtOnce) {
       u8* const line = corner + row * pitch;
       const Middle middle(line, width);
-      const Vector value =
-          Window<Vector>{{vector(row, byte), vector(row, next)}}.extract(middle.begin);
+      const Vector value = shifted(vector(row, byte), vector(row, next), middle.begin);
       if (middle.begin + byte < middle.end) value.store(line + middle.begin + byte);
     }
   }

@@ -48,18 +48,16 @@ class RegisterSource {
     const int cols = lesser<i64>(args.cols - col, 2 * kPatchCols);
     const int rows = cols > 0 ? lesser<i64>(args.rows - row, Cfg::kPatchRows) : 0;
     // A shifted load reads up to a pack too much on either side, which must be the array's memory.
+    bool mid_matrix = row > 0 && row + Cfg::kPatchRows < args.rows;
+    for (const Input& input : args.inputs) mid_matrix &= input.rows_in_order;
     const bool mid_row = col > 0 && cols == 2 * kPatchCols;
-    const bool mid_matrix = row > 0 && row + Cfg::kPatchRows < args.rows;
+    if (Cfg::kLoad == Load::kShifted && rows == Cfg::kPatchRows && (mid_matrix || mid_row)) {
+      return load_shifted(args.inputs, row, col, cols);
+    }
     TE_UNROLL
     for (int i = 0; i < kInputs; ++i) {
-      const Input& input = args.inputs[i];
-      if constexpr (Cfg::kLoad == Load::kAligned) {
-        patch_[i] = load_aligned(input, row, col, rows);
-      } else if (Cfg::kLoad == Load::kShifted && (mid_row || (mid_matrix && input.rows_in_order))) {
-        patch_[i] = load_shifted(input, row, col, rows, cols);
-      } else {
-        patch_[i] = gather(input, row, col, rows, cols);
-      }
+      patch_[i] = Cfg::kLoad == Load::kAligned ? load_aligned(args.inputs[i], row, col, rows)
+                                               : gather(args.inputs[i], row, col, rows, cols);
     }
   }
 
@@ -77,21 +75,21 @@ class RegisterSource {
     return patch;
   }
 
-  // Every load is issued before the first is used.
-  static TE_DEVICE Rows load_shifted(const Input& input, i64 row, i64 col, int rows, int cols) {
-    Window<Row> window[Cfg::kPatchRows]{};
-    int offset[Cfg::kPatchRows];
-    TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) {
-      const T* address = input.data + input.rows.offset(row + r) + col;
-      offset[r] = Window<Row>::misalignment(address);
-      if (r < rows) window[r] = Window<Row>::around(address);
-    }
-    Rows patch;
-    TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r)
-      patch.row[r] = keep_first(window[r].extract(offset[r]), cols);
-    return patch;
+  // The aligned front of every pack is requested first. What each still lacks is the front of its
+  // neighbour's, and so is in L1 by then.
+  TE_DEVICE void load_shifted(const Input (&inputs)[kInputs], i64 row, i64 col, int cols) {
+    const auto each_row = [&](auto f) {
+      TE_UNROLL
+      for (int i = 0; i < kInputs; ++i) {
+        TE_UNROLL
+        for (int r = 0; r < Cfg::kPatchRows; ++r) {
+          f(patch_[i].row[r],
+            Unaligned<Row>(inputs[i].data + inputs[i].rows.offset(row + r) + col));
+        }
+      }
+    };
+    each_row([](Row& pack, Unaligned<Row> at) { pack = at.front(); });
+    each_row([&](Row& pack, Unaligned<Row> at) { pack = keep_first(at.complete(pack), cols); });
   }
 
   // One column at a time. Unrolled further, this would be most of the compile time.

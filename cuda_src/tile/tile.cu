@@ -150,8 +150,11 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
     }
   }
 
-  if constexpr (Cfg::kDbias) sums.finish(shared.sums, args.column_sums, args.cols, strip);
-  if constexpr (Cfg::kAmax) amax.finish(shared.amax, args.amax);
+  if constexpr (Cfg::kDbias) sums.offer(shared.sums);
+  if constexpr (Cfg::kAmax) amax.offer(shared.amax);
+  if constexpr (Cfg::kDbias || Cfg::kAmax) ptx::sync_block();
+  if constexpr (Cfg::kDbias) sums.publish(shared.sums, args.column_sums, args.cols, strip);
+  if constexpr (Cfg::kAmax) amax.publish(shared.amax, args.amax);
   K::RowSink::reclaim();  // shared memory must outlive the stores that read it
   K::ColSink::reclaim();
 }

@@ -65,7 +65,7 @@ ROW_KNOBS: dict[str, tuple[Any, ...]] = {
     "most_lanes": (64, 128, 256, 512, 1024),
     "registers": (32, 40, 48, 64, 80, 96, 128, 168),
     "stages": (0, 1, 2, 3, 4),
-    "bypass_l1": (False, True),
+    "keeps_weights": (False, True),
     "turns": (1, 2, 4, 1 << 20),
 }
 

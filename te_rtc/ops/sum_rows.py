@@ -16,13 +16,15 @@ class SumRowsConfig:
     """Cfg of cuda_src/common/sum_rows.cu."""
 
     output: DType
-    cols: int = 32
-    lanes: int = 16
+    cols: int
+    lanes: int
 
 
 def sum_rows(rows: int, cols: int, totals: tuple[Pointer, ...], dtype: DType) -> Plan:
     """PARTIAL_SUMS, the scratch, is float32 [rows, len(totals), cols], for one or two totals."""
-    config, width = SumRowsConfig(dtype), len(totals) * cols
+    width = len(totals) * cols
+    # A narrow matrix comes with more rows, and would leave most SMs idle in blocks of 32 columns.
+    config = SumRowsConfig(dtype, 8, 32) if width <= 8192 else SumRowsConfig(dtype, 32, 8)
     threads = config.cols * config.lanes
     launch = Launch(
         Kernel("common/sum_rows.cu", "sum_rows", config),

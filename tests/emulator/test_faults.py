@@ -31,7 +31,6 @@ REVERSE_FAULTS = {
     "write_input": "write to an input at byte 12 of x",
     "null_pointer": "out of bounds at 0x8, far from every buffer",
     "misaligned_load": "misaligned access: it needs 16 bytes of alignment at byte 4 of x",
-    "misaligned_load_once": "misaligned load_once at byte 8 of x",
     "misaligned_store": "misaligned access: it needs 16 bytes of alignment at byte 8 of y",
     "local_overrun": "index 5 is outside its array",
     "wide_shift": "shift by 32 bits",

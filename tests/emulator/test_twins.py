@@ -113,7 +113,6 @@ def expected_values(gpu):
     expected = {
         "warp_max": b.reshape(-1, 32).max(axis=1).repeat(32),
         "shuffle_xor": a[index ^ index // 32 % 32],
-        "load_once": a,
         "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
         "funnel_shift": ba >> c % 32,
         "exp2": bits(flush(np.exp2(flush(wide)))),
@@ -129,7 +128,7 @@ def expected_values(gpu):
         "atomic_max 64 returns": a,
         "atomic_max 64 leaves": np.maximum(ab, bc) >> 32,
         "atomic_add leaves": np.maximum(ab, bc) + bc >> 32,
-        "atomic_max 32 leaves": np.maximum(a, b),
+        "atomic_max 32 leaves": np.maximum(a.view("int32"), b.view("int32")).view("uint32"),
         "atomic_max 32 returns": a,
     }
     if gpu.has(Feature.FP8_CONVERSION):
@@ -176,7 +175,7 @@ def test_values(kernel_backend):
         ]
     assert not report, "\n".join(report)
     totals = kernel_backend.get(arrays["totals"]).view(np.uint64)
-    assert totals.tolist() == [c.max(), join(b, c).max(), join(b, c).sum()]
+    assert totals.tolist() == [c.view("int32").max(), join(b, c).max(), join(b, c).sum()]
 
 
 @dataclass(frozen=True)

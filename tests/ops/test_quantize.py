@@ -184,6 +184,11 @@ def test_out_is_written_and_delayed_amax_accumulates(writer, place, backend):
     assert writer.get(out.amax) == 64 * np.abs(x).max()
 
 
+def test_amax_rises_from_a_negative_start(writer, backend):
+    x, out = normal(16, 32), te.Quantized(amax=writer.put(scalar(-np.inf)))
+    assert_parts(writer, te.quantize(writer.put(x), delayed(writer, 3), out=out), expected(x, 3))
+
+
 def test_current_resets_the_amax_of_out(writer, backend):
     x = writer.put(normal(144, 160))
     fresh = te.quantize(x, te.Current())

@@ -40,6 +40,7 @@ class RowConfig:
     """The members of Cfg that cuda_src/row reads. Each kernel adds its own."""
 
     cols: int  # 0 where the width comes at run time
+    least_cols: int  # of the widths that the kernel serves
     vector: int
     lanes: int
     chunks: int
@@ -47,7 +48,8 @@ class RowConfig:
     cluster: int
     rank: int  # the most axes that make an input's rows
     skews: bool
-    bypass_l1: bool
+    strided: bool
+    keeps_weights: bool
     stages: int
     min_blocks: int
     shared_bytes: int

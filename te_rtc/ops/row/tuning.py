@@ -7,7 +7,6 @@ from te_rtc.core.spec import VECTOR_BYTES, ceil_div
 from te_rtc.ops.row.config import RowConfig, RowJob
 
 _WARP = 32
-_MOST_THREADS = 1024
 _MOST_CLUSTER = 8  # the largest that every GPU with clusters takes
 _SMALL_MEMBERS = 256  # bytes of shared memory
 
@@ -15,30 +14,47 @@ _SMALL_MEMBERS = 256  # bytes of shared memory
 @dataclass(frozen=True)
 class Tuning:
     elements: int = 32  # the most of a row that one thread holds
-    threads: int = 256  # to a block, if rows are short enough to share it
-    most_lanes: int = 512  # threads of one block on a row, before a cluster takes it
+    threads: int = 128  # to a block, if rows are short enough to share it
+    most_lanes: int = 256  # threads of one block on a row, before a cluster takes it
     registers: int = 64  # the most for each thread
     stages: int = 0  # rows in flight through shared memory
-    bypass_l1: bool = True
+    keeps_weights: bool = False  # in registers, from before x is loaded
     turns: int = 1  # groups of rows that one block takes
 
 
 def choose(gpu: Gpu, job: RowJob) -> Tuning:
+    """The winners of scripts/tuning on an H200, for 16-bit rows."""
+    narrow = job.cols <= 2048
     if job.kernel == "norm_backward":
-        tuning = Tuning(threads=512, registers=128, stages=3)
-    elif job.kernel == "norm_forward" and len(job.inputs) == 1:
-        tuning = Tuning(elements=64)
-    else:
+        tuning = Tuning(16, 256 if narrow else 128, most_lanes=512, registers=128, stages=3)
+    elif job.kernel == "softmax_backward" or len(job.inputs) > 1:
+        tuning = Tuning(16 if job.cols <= 65536 else 32)
+    elif job.kernel == "softmax_forward" or job.cols > 16384:
         tuning = Tuning()
-    if job.vector == 1:
-        return replace(tuning, elements=16)
+    elif any(matrix.dtype.size == 1 for matrix in job.others):
+        # An FP8 result leaves the least time for each element, and has an amax to publish.
+        tuning = Tuning(32, 512) if narrow else Tuning(64, 256, registers=80)
+    else:
+        tuning = Tuning(most_lanes=512)
     if job.vector == 4:
-        return replace(tuning, elements=tuning.elements // 2)
+        return replace(tuning, elements=max(16, tuning.elements // 2))
+    if job.vector == 1:
+        return replace(
+            tuning, elements=min(32, tuning.elements), registers=max(tuning.registers, 80)
+        )
     return tuning
 
 
 def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
+
+
+def _bucket(chunks: int, step: int, skew: int) -> tuple[int, int]:
+    """Rounds up to a power of two or three quarters of one, and gives a width below all in it."""
+    top = _power_of_two(chunks)
+    middle = 3 * top // 4 if top >= 4 else top // 2
+    high, low = (middle, top // 2) if chunks <= middle else (top, middle)
+    return high, max(low * step - skew, 0)
 
 
 def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
@@ -56,10 +72,12 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
     if gpu.has(Feature.CLUSTERS):
         cluster = min(max(holders // tuning.most_lanes, 1), _MOST_CLUSTER)
     lanes, chunks = holders // cluster, ceil_div(span, holders)
+    least_cols = job.cols
     if not fixed_width:
-        chunks = _power_of_two(chunks)
-    if lanes > min(_MOST_THREADS, 65536 // tuning.registers):
-        cluster, lanes, chunks = 1, min(_MOST_THREADS, 65536 // tuning.registers), 0
+        chunks, least_cols = _bucket(chunks, holders * vector, _WARP * skews)
+    most_threads = 1024 if tuning.registers <= 64 else 512
+    if lanes > most_threads:
+        cluster, lanes, chunks = 1, most_threads, 0
     rows = max(tuning.threads // lanes, 1) if chunks else 1
     threads = lanes * rows
 
@@ -74,6 +92,7 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
     shared += max(stages * stage_bytes, sums_bytes)
     config = RowConfig(
         cols=job.cols * fixed_width,
+        least_cols=least_cols if chunks else 0,
         vector=vector,
         lanes=lanes,
         chunks=chunks,
@@ -81,7 +100,8 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
         cluster=cluster,
         rank=max(len(matrix.row_axes) for matrix in job.inputs),
         skews=skews,
-        bypass_l1=tuning.bypass_l1,
+        strided=not all(matrix.has_contiguous_rows for matrix in job.inputs + job.others),
+        keeps_weights=tuning.keeps_weights and chunks > 0 and not skews,
         stages=stages,
         min_blocks=gpu.resident_blocks(threads, tuning.registers, shared),
         shared_bytes=shared,

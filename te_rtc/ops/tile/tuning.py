@@ -41,7 +41,7 @@ def choose(gpu: Gpu, job: TileJob) -> Tuning:
     elif len(inputs) > 1:
         tuning = _for_several_inputs(job, transposed)
     elif transposed:
-        tuning = Tuning(256, 128 if inputs[0].dtype.size == 1 else 64, 16)
+        tuning = _for_transposed(job)
     else:
         tuning = _for_rowwise(job)
     return _fitted(gpu, job, tuning)
@@ -55,15 +55,22 @@ def _for_several_inputs(job: TileJob, transposed: bool) -> Tuning:
     )
 
 
+def _for_transposed(job: TileJob) -> Tuning:
+    """Short runs cost more to write than to read, by 4% on a transpose of bytes."""
+    if job.values.inputs[0].dtype.size == 1 and job.rowwise is None:
+        return Tuning(64, 256, 8, down_first=True)
+    return Tuning(256, 64, 16, store=Store.TMA if job.dbias else Store.DIRECT)
+
+
 def _for_rowwise(job: TileJob) -> Tuning:
     if job.colwise:
         return Tuning(32, 256, 8)
     if job.rowwise is None:  # amax alone
-        return Tuning(256, 64, 16, registers=48)
+        return Tuning(256, 64, 16, strip_rows=512, registers=48)
     if job.values.inputs[0].dtype.size == 1:
         return Tuning(16, 256, 4, stages=0)
     if job.block:
-        return Tuning(16, 256, 4)
+        return Tuning(16, 256, 4, stages=2)
     if job.values.transform == "Identity":
         return Tuning(128, 128, 16)  # large, since a block that publishes amax is slow to leave
     return Tuning(128, 64, 8, stages=2, store=Store.TMA, strip_rows=256)  # hides the arithmetic
@@ -118,7 +125,13 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
     ).with_shared_bytes(len(values.inputs), values.parts)
     if config.shared_bytes > gpu.shared_bytes and tuning.stages > 0:
         return configure(gpu, job, replace(tuning, stages=tuning.stages - 1))
-    resident = gpu.resident_blocks(config.threads, tuning.registers, config.shared_bytes)
+    registers = tuning.registers
+    if config.load is not Load.TMA:  # patches wait in registers, as do the values of blocks
+        words = config.patch_rows * PATCH_COLS * source.size // 4
+        words *= len(values.inputs) + values.parts * (job.block is not None)
+        if words > 32:
+            registers = 128 if words <= 96 else 255
+    resident = gpu.resident_blocks(config.threads, registers, config.shared_bytes)
     return replace(config, min_blocks=resident)
 
 
@@ -141,8 +154,7 @@ def _load(gpu: Gpu, job: TileJob, tuning: Tuning) -> Load:
     inputs = job.values.inputs
     if not all(matrix.has_contiguous_rows for matrix in inputs):
         return Load.GATHERED
-    only_padding = inputs[0].rows * inputs[0].cols == 0 and min(job.extent) > 0  # has no tensor map
-    if tuning.stages and not only_padding and all(_fits_tma(gpu, matrix) for matrix in inputs):
+    if tuning.stages and all(_fits_tma(gpu, matrix) for matrix in inputs):
         return Load.TMA
     return Load.ALIGNED if all(map(_is_whole_packs, inputs)) else Load.SHIFTED
 

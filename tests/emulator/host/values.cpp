@@ -109,16 +109,8 @@ u8 to_e8m0_up(float value) {
   return bits <= 0x400000 ? 0 : std::min((bits + 0x7fffff) >> 23, 0xfeu);  // 0 stands for 2^-127
 }
 
-Vector load_once(const void* from) {
-  if (reinterpret_cast<u64>(from) % kVectorBytes) {
-    launch->address = from;
-    fail("misaligned load_once");
-  }
-  return Vector::load(from);
-}
-
-u32 atomic_max(u32* target, u32 value) {
-  return exchange(target, [=](u32 old) { return std::max(old, value); });
+int atomic_max(int* target, int value) {
+  return exchange(target, [=](int old) { return std::max(old, value); });
 }
 
 u64 atomic_max(u64* target, u64 value) {

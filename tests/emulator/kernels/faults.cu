@@ -13,7 +13,6 @@ enum class Fault {
   kWriteInput,
   kNullPointer,
   kMisalignedLoad,
-  kMisalignedLoadOnce,
   kMisalignedStore,
   kLocalOverrun,
   kWideShift,
@@ -98,7 +97,6 @@ __global__ void reverse(const __grid_constant__ ReverseArgs args) {
   if (fault != kNoAwait && fault != kLateAwait) ptx::await_prior_grid();
   if (fault == kNoAwait) return;
   const Floats mine = Floats::load(args.x + at + (fault == kMisalignedLoad));
-  if (fault == kMisalignedLoadOnce) ptx::load_once(args.x + 2);
   if (fault == kLateAwait) ptx::await_prior_grid();
 
   staged[thread + (fault == kSharedOverrun ? 16 : 0)] = mine;

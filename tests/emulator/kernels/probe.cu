@@ -26,7 +26,6 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
 
   put(ptx::warp_max(b));
   put_float(ptx::shuffle_xor(x, i / kWarpSize % kWarpSize));
-  put(ptx::load_once(args.a + i / 4 * 4).word[i % 4]);
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
   put_float(ptx::exp2(x));
@@ -48,12 +47,12 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put(ptx::atomic_add(word, bc) >> 32);
   put(ptx::atomic_add(word, 0) >> 32);
   *next = a;
-  const u32 old = ptx::atomic_max(next, b);
+  const u32 old = ptx::atomic_max(reinterpret_cast<int*>(next), b);
   next += args.count;
   put(old);
 
   // And on words that all threads share.
-  ptx::atomic_max(reinterpret_cast<u32*>(args.totals), c);
+  ptx::atomic_max(reinterpret_cast<int*>(args.totals), c);
   ptx::atomic_max(args.totals + 1, bc);
   ptx::atomic_add(args.totals + 2, bc);
 

@@ -57,10 +57,8 @@ u32 e4m3x2_to_f16x2(u16 pair);
 u8 to_e8m0_up(float value);
 #endif
 
-// ld.global.L1::no_allocate.v4.u32
-Vector load_once(const void* from);
 // atomicMax
-u32 atomic_max(u32* target, u32 value);
+int atomic_max(int* target, int value);
 // atomicMax
 u64 atomic_max(u64* target, u64 value);
 // atomicAdd
