@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from collections import Counter, defaultdict
 from functools import cache
@@ -22,6 +23,7 @@ MIN_NVRTC = (12, 8)
 
 # Kernels ask for each fused multiply-add by name, so that every path rounds alike.
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false")
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 class Binary(NamedTuple):
@@ -68,11 +70,19 @@ def _shipped_sources() -> dict[str, str]:
     return {file.relative_to(SOURCE_ROOT).as_posix(): file.read_text("utf-8") for file in files}
 
 
+def sources_of(source: str) -> dict[str, str]:
+    """The text of a file and of all that it includes, by name."""
+    shipped, found, pending = _shipped_sources(), {}, [source]
+    while pending:
+        if (name := pending.pop()) not in found:
+            found[name] = shipped[name] if name in shipped else Path(name).read_text("utf-8")
+            pending += _INCLUDE.findall(found[name])
+    return found
+
+
 def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
     """The kernel's code for `gpu`: from memory, else from disk, else from NVRTC."""
-    sources = _shipped_sources()
-    if kernel.source not in sources:
-        sources = {**sources, kernel.source: Path(kernel.source).read_text("utf-8")}
+    sources = sources_of(kernel.source)
     unit, options = kernel.translation_unit(gpu), _options(gpu)
     identity = json.dumps([unit, kernel.instance, sources, options, nvrtc_version()])
     key = hashlib.sha256(identity.encode()).hexdigest()

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from te_rtc.core.gpu import Feature
-from te_rtc.runtime.compiler import SOURCE_ROOT
+from te_rtc.runtime.compiler import SOURCE_ROOT, sources_of
 from tests.emulator import KernelError
 
 HOST = Path(__file__).parent / "host"
@@ -67,13 +67,13 @@ def library():
 def load_kernel(kernel, gpu):
     """A library with the kernel's `entry` and `args_bytes`."""
     unit = f'#include "prelude.h"\n{kernel.translation_unit(gpu)}EMULATOR_EXPORT({kernel.instance})'
-    return _load(unit, SOURCE_ROOT / kernel.source, gpu.has(Feature.TMA))
+    return _load(unit, kernel.source, gpu.has(Feature.TMA))
 
 
 @cache
 def _load(unit, source, report_reads):
     library()
-    included = _texts(HOST), _texts(SOURCE_ROOT), source.read_text()
+    included = _texts(HOST), sources_of(source)
     return ctypes.CDLL(_compile(unit, _KERNEL + _READS * report_reads, included))
 
 

@@ -67,6 +67,13 @@ def test_an_edit_that_keeps_size_and_time_recompiles(folder, file, old, new):
     assert as_a_new_process(Kernel("fill.cu", "fill", Config(5))).image != first.image
 
 
+def test_an_edit_of_a_file_that_is_not_included_compiles_nothing(folder):
+    as_a_new_process()
+    (folder.parent / "other.cuh").write_text("constexpr int kOther = 1;")
+    as_a_new_process()
+    assert te.cache_stats() == (1, 1)
+
+
 def test_configuration_target_options_and_compiler_are_in_the_key(folder, monkeypatch):
     as_a_new_process()
     as_a_new_process(replace(KERNEL, config=Config(1)))
