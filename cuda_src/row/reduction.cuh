@@ -37,7 +37,9 @@ class RowReduction {
   TE_DEVICE explicit RowReduction(Shared& shared) : shared_(shared) {
 #if TE_HAS_CLUSTERS
     if constexpr (Cfg::kCluster > 1) {
-      if (threadIdx.x < 2) ptx::mbarrier_init(&shared.complete[threadIdx.x], 1);
+      if (threadIdx.x == 0) {
+        for (u64& barrier : shared.complete) ptx::mbarrier_init(&barrier, 1);
+      }
       ptx::cluster_arrive();
     }
 #else

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 from scripts.checks.sanitizer import CHECKED, MANGLED_NAMESPACE
 from scripts.compiles import watch_loads
@@ -71,7 +72,9 @@ def main() -> int:
 
     backends, samples = map(import_module, ("tests.backends", "tests.samples"))
     put = backends.Cupy("gpu-cupy", on_gpu=True).put
-    with dispatch.forced_capability(args.capability):
+    # The products are left out: they are not our kernels, and racecheck crashes on Hopper's.
+    no_products = mock.patch("te_rtc.runtime.cublaslt.bind", lambda *step: lambda *call: None)
+    with dispatch.forced_capability(args.capability), no_products:
         return run_samples(samples.SAMPLES, put, wait, args.start)
 
 

@@ -60,7 +60,7 @@ TILE_KNOBS: dict[str, tuple[Any, ...]] = {
     "down_first": (False, True),
 }
 ROW_KNOBS: dict[str, tuple[Any, ...]] = {
-    "elements": (16, 32, 64),
+    "elements": (16, 32, 40, 64),
     "threads": (128, 256, 512),
     "most_lanes": (64, 128, 256, 512, 1024),
     "registers": (32, 40, 48, 64, 80, 96, 128, 168),

@@ -103,7 +103,8 @@ class SoftmaxForward(_Softmax):
             mask = Matrix.along_last_axis("mask", spread)
             heads = spec.shape[-3] if spec.ndim > 2 and spread.strides[-3] == 0 else 1
         x = Matrix.along_last_axis("x", spec)
-        cut, _ = configure(gpu, RowJob("softmax_forward", (x,), (mask,) if mask else ()))
+        others, causal = ((mask,), False) if mask else ((), bool(self.causal))
+        cut, _ = configure(gpu, RowJob("softmax_forward", (x,), others, causal=causal))
         config = SoftmaxConfig(
             **vars(cut),
             input=x.dtype,

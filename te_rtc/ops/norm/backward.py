@@ -9,7 +9,7 @@ from te_rtc.core.dtypes import DType
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.plan import Plan, i64
 from te_rtc.core.pointer import Pointer
-from te_rtc.core.spec import HostArrays, Spec, Specs, require_dtype, require_shape
+from te_rtc.core.spec import HostArrays, Spec, Specs, ceil_div, require_dtype, require_shape
 from te_rtc.ops.matrix import Matrix
 from te_rtc.ops.norm.shared import Norm, NormConfig
 from te_rtc.ops.row import RowJob, configure, operand
@@ -77,7 +77,9 @@ class NormBackward(Norm):
             residual="residual" in args,
             gradient=wide["dy"].dtype,
         )
-        clusters = max(1, min(config.groups(x.rows), self.resident_clusters(gpu, config)))
+        # The fewest clusters that need no more turns than all would: each leaves a partial row.
+        groups = max(1, config.groups(x.rows))
+        clusters = ceil_div(groups, ceil_div(groups, self.resident_clusters(gpu, config)))
         arguments = (
             *(operand(wide.get(name), rank) for name in ("dy", "x", "residual")),
             *(operand(saved.get(name), rank) for name in ("mean", "rstd")),

@@ -17,6 +17,7 @@ class RowJob:
     inputs: tuple[Matrix, ...]  # read once
     others: tuple[Matrix, ...]  # outputs, weights and masks
     least_width: int = 1  # adjacent columns that must be in one warp
+    causal: bool = False  # and unmasked
 
     @property
     def cols(self) -> int:

@@ -23,24 +23,27 @@ class Tuning:
 
 
 def choose(gpu: Gpu, job: RowJob) -> Tuning:
-    """The winners of scripts/tuning on an H200, for 16-bit rows."""
+    """The winners of scripts/tuning on an H100 and an H200, for 16-bit rows."""
     narrow = job.cols <= 2048
     if job.kernel == "norm_backward":
         tuning = Tuning(16, 256 if narrow else 128, most_lanes=512, registers=128, stages=3)
     elif job.kernel == "softmax_backward" or len(job.inputs) > 1:
         tuning = Tuning(16 if job.cols <= 65536 else 32)
-    elif job.kernel == "softmax_forward" or job.cols > 16384:
-        tuning = Tuning()
+    elif job.kernel == "softmax_forward":
+        # A causal row loads half as much, so it takes more rows in flight to fill the bus.
+        tuning = Tuning(registers=48 if job.causal and gpu.capability == 90 else 64)
+    elif job.cols > 20480:
+        tuning = Tuning(40, turns=2)  # a cluster is slow to start
     elif any(matrix.dtype.size == 1 for matrix in job.others):
         # An FP8 result leaves the least time for each element, and has an amax to publish.
         tuning = Tuning(32, 512) if narrow else Tuning(64, 256, registers=80)
     else:
-        tuning = Tuning(most_lanes=512)
+        tuning = Tuning(40, most_lanes=512)  # 40, so that widths like 5120 fill their threads
     if job.vector == 4:
         return replace(tuning, elements=max(16, tuning.elements // 2))
     if job.vector == 1:
         return replace(
-            tuning, elements=min(32, tuning.elements), registers=max(tuning.registers, 80)
+            tuning, elements=min(40, tuning.elements), registers=max(tuning.registers, 80)
         )
     return tuning
 
