@@ -23,6 +23,8 @@ _LIBRARY = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-i
 # Against -O0, -O1 adds 0.09 s to the compile of a tile kernel and halves its run time.
 _KERNEL = ["-O1", "-g1", "-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique"]
 _KERNEL += ["-fsanitize=alignment,bounds-strict,shift-exponent", "-fno-math-errno"]
+# These two passes crawl over the sanitizers' many branches, and gain little.
+_KERNEL += ["-fno-tree-pta", "-fno-tree-dominator-opts"]
 # Reports each read to host/shared.cpp, which needs them only where there is a TMA unit.
 _READS = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
 _READS += ["--param=asan-instrument-writes=0", "--param=asan-stack=0", "--param=asan-globals=0"]
