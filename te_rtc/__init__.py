@@ -5,6 +5,7 @@ stream; arrays in host memory run the NumPy reference.
 """
 
 from te_rtc.array.activation import activation, activation_bwd
+from te_rtc.array.attention import attention, attention_bwd, attention_support
 from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
 from te_rtc.array.gemm import gemm
 from te_rtc.array.norm import layernorm, layernorm_bwd, rmsnorm, rmsnorm_bwd
@@ -13,10 +14,12 @@ from te_rtc.array.softmax import softmax, softmax_bwd
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
 from te_rtc.interop.fp8_array import Fp8Array
+from te_rtc.ops.attention import AttentionSaved
 from te_rtc.runtime.compiler import cache_stats
 
 __all__ = [
     "MXFP8",
+    "AttentionSaved",
     "Block",
     "CudaError",
     "Current",
@@ -26,6 +29,9 @@ __all__ = [
     "SetupError",
     "activation",
     "activation_bwd",
+    "attention",
+    "attention_bwd",
+    "attention_support",
     "cache_stats",
     "dequantize",
     "gemm",

@@ -55,11 +55,12 @@ bool_ = _define(np.bool_, "u8")
 int8 = _define(np.int8, "u8")
 int16 = _define(np.int16, "u16")
 int32 = _define(np.int32, "u32")
+int64 = _define(np.int64, "u64")
 
 ALL = tuple(dict.fromkeys(_BY_NAME.values()))
 FLOATS = (float32, float16, bfloat16)
 FP8 = (e4m3, e5m2)
-BITS = {1: uint8, 2: uint16, 4: uint32}  # by size
+BITS = {1: uint8, 2: uint16, 4: uint32, 8: int64}  # by size
 
 
 def as_dtype(value: object, name: str = "dtype", allowed: Collection[DType] = ALL) -> DType:

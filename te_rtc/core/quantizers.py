@@ -16,7 +16,7 @@ Layout: TypeAlias = Literal["rowwise", "colwise", "both"]
 Scaling: TypeAlias = Literal["delayed", "current", "mxfp8", "block"]
 ScaleOrder: TypeAlias = Literal["logical", "padded", "swizzled"]
 
-# Called when a user makes or unpickles a quantizer or a Quantized. Each must be quick.
+# Called whenever one of our JAX pytrees is made or unpickled. Each must be quick.
 creation_hooks: list[Callable[[], None]] = []
 
 

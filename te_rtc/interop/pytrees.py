@@ -1,4 +1,4 @@
-"""Makes te.Quantized and the quantizers JAX pytrees, in a process that has imported JAX.
+"""Makes te.Quantized, the quantizers and te.AttentionSaved JAX pytrees, once JAX is imported.
 
 `jax.jit` flattens its arguments before we see them, so this cannot wait for the first call.
 """
@@ -8,6 +8,7 @@ from threading import Lock
 from typing import Any
 
 from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
+from te_rtc.ops.attention import AttentionSaved
 
 _lock = Lock()
 _registered = False
@@ -28,6 +29,9 @@ def register() -> None:
             Quantized,
             data_fields=("data", "scale_inv", "colwise_data", "colwise_scale_inv", "amax", "how"),
             meta_fields=("flatten_axis",),
+        )
+        tree_util.register_dataclass(
+            AttentionSaved, data_fields=("lse", "_arrays"), meta_fields=("_options",)
         )
         for quantizer in (Current, MXFP8, Block):
             tree_util.register_static(quantizer)

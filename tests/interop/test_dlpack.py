@@ -122,7 +122,7 @@ def test_jax_memory_is_never_writable():
     assert not adopt("x", Jax("jax").put(patterns("float32"))).flags.writeable
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "float64", "int64"])
+@pytest.mark.parametrize("dtype", ["complex64", "float64", "uint64"])
 def test_unsupported_types_are_named(dtype):
     with pytest.raises(TypeError, match=f"dtype of x is {dtype}"):
         copy(Producer(np.zeros(4, dtype)))
@@ -151,3 +151,8 @@ def test_failed_export_names_the_argument():
     for x in Broken(np.ones(4, np.float32)), Producer(np.ones(4, ">f4")):
         with pytest.raises(TypeError, match="x cannot be read through DLPack"):
             copy(x)
+
+
+def test_int64_comes_in():
+    x = patterns("int64")  # not among TYPES, because JAX narrows it
+    assert_same(copy(Producer(x)), x)

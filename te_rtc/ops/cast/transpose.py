@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from te_rtc.core import dtypes
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.plan import Plan
-from te_rtc.core.spec import HostArrays, Spec, Specs
+from te_rtc.core.spec import HostArrays, Spec, Specs, require_dtype
 from te_rtc.ops.matrix import Matrix, split_at
 from te_rtc.ops.tile import copy
+
+_DTYPES = tuple(dtype for dtype in dtypes.ALL if dtype.size <= 4)
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Transpose:
 
     def outputs(self, args: Specs) -> Specs:
         x = args["x"]
+        require_dtype("x", x, _DTYPES)
         split = split_at(self.flatten_axis, x.shape)
         return {"xt": Spec(x.shape[split:] + x.shape[:split], x.dtype)}
 

@@ -1,0 +1,129 @@
+"""The checks of an attention call's arrays."""
+
+from te_rtc.core import dtypes
+from te_rtc.core.spec import Spec, Specs, require_dtype, require_shape
+from te_rtc.ops.attention.layout import LAYOUTS, Part
+from te_rtc.ops.attention.problem import MAX_DIM, MAX_TOKENS, Heads
+
+_MAX_INT32 = (1 << 31) - 1
+_AXES = {"b": "batch", "s": "tokens", "t": "tokens", "h": "heads", "d": "dim"}
+
+
+def check_qkv(layout: str, args: Specs) -> tuple[Heads, Heads, Heads]:
+    parts = LAYOUTS[layout]
+    for name in "qkv":
+        holder = parts[name].array
+        if name in args and holder != name:
+            raise ValueError(
+                f"{name} is given, but layout {layout!r} packs it in {holder}; use None"
+            )
+        if name not in args and holder == name:
+            raise TypeError(f"{name} is None; layout {layout!r} needs an array")
+    require_dtype("q", args["q"], (dtypes.float16, dtypes.bfloat16))
+    q, k, v = (_check_part(layout, parts[name], args) for name in "qkv")
+    if k.dim != q.dim:
+        raise ValueError(f"k has head size {k.dim}; use q's, {q.dim}")
+    if "v" in args:
+        require_shape("v", args["v"], parts["v"].shape(*k.shape[:3], v.dim), "k")
+    if q.heads % k.heads if k.heads else q.heads:
+        raise ValueError(f"k has {k.heads} heads; use a number that divides q's {q.heads}")
+    return q, k, v
+
+
+def _check_part(layout: str, part: Part, args: Specs) -> Heads:
+    name, spec, packing = part.array, args[part.array], part.packing
+    require_dtype(name, spec, (args["q"].dtype,))
+    if spec.ndim != len(part.axes) or (packing and spec.shape[packing] != int(part.axes[packing])):
+        axes = ", ".join(_AXES.get(letter, letter) for letter in part.axes)
+        raise ValueError(f"{name} has shape {spec.shape}; layout {layout!r} needs [{axes}]")
+    _require_addressable(name, spec)
+    heads = part.heads(args)
+    if not 1 <= heads.dim <= MAX_DIM:
+        raise ValueError(f"{name} has head size {heads.dim}; use one from 1 to {MAX_DIM}")
+    return heads
+
+
+def _require_addressable(name: str, spec: Spec) -> None:
+    if max(spec.shape, default=0) > MAX_TOKENS:
+        raise ValueError(f"{name} has shape {spec.shape}; use at most {MAX_TOKENS} along an axis")
+
+
+def require_contiguous(name: str, spec: Spec) -> None:
+    if spec.strided:
+        raise ValueError(f"{name} has strides {spec.strides}; use a contiguous array")
+
+
+def count_sequences(q: Heads, k: Heads, args: Specs) -> int:
+    """Also checks the lengths and the offsets."""
+    sequences = _count_side("q", "q", q, args)
+    if (own := _count_side("kv", k.pointer.buffer, k, args)) != sequences:
+        kv = "cu_seqlens_kv" if k.ragged else k.pointer.buffer
+        source = "cu_seqlens_q" if q.ragged else "q"
+        raise ValueError(f"{kv} has {own} sequences; use as many as {source} has, {sequences}")
+    return sequences
+
+
+def _count_side(side: str, array: str, heads: Heads, args: Specs) -> int:
+    name, sequences = f"cu_seqlens_{side}", heads.shape[0]
+    if lengths := args.get(name):
+        _require_integers(name, lengths)
+        if heads.ragged and lengths.size:
+            sequences = lengths.size - 1
+        require_shape(name, lengths, (sequences + 1,), f"a batch of {sequences}")
+        if (capacity := heads.shape[0] * heads.tokens) > _MAX_INT32:
+            raise ValueError(
+                f"{array} has {capacity} tokens; with {name}, use at most {_MAX_INT32}"
+            )
+    elif heads.ragged:
+        raise TypeError(f"{name} is None; a ragged {array} needs an int32 array [sequences + 1]")
+
+    name = f"offsets_{side}"
+    if offsets := args.get(name):
+        if not heads.ragged:
+            raise ValueError(f"{name} is given, but {array} is not ragged; use None, or 'thd'")
+        _require_integers(name, offsets)
+        if offsets.size not in (sequences, sequences + 1):
+            raise ValueError(
+                f"{name} has shape {offsets.shape}; a batch of {sequences} needs "
+                f"{(sequences,)} or {(sequences + 1,)}"
+            )
+    return sequences
+
+
+def _require_integers(name: str, spec: Spec) -> None:
+    require_dtype(name, spec, (dtypes.int32,))
+    if spec.ndim != 1:
+        raise ValueError(f"{name} has shape {spec.shape}; use an array of one axis")
+    _require_addressable(name, spec)
+    require_contiguous(name, spec)
+
+
+def check_bias(bias: Spec, q: Heads, k: Heads, sequences: int) -> Spec:
+    """`bias` with four axes."""
+    require_dtype("bias", bias, (q.dtype, dtypes.float32))
+    _require_addressable("bias", bias)
+    # A ragged side's longest sequence is known only on the device, so any extent has to do.
+    wanted = sequences, q.heads, *("any" if side.ragged else side.tokens for side in (q, k))
+    missing = len(wanted) - bias.ndim
+    shape = (1,) * missing + bias.shape
+    if missing < 0 or any(
+        n != 1 and w not in (n, "any") for n, w in zip(shape, wanted, strict=True)
+    ):
+        raise ValueError(
+            f"bias has shape {bias.shape}; use one that broadcasts to "
+            f"[sequences, heads, queries, keys], here ({', '.join(map(str, wanted))})"
+        )
+    return Spec(shape, bias.dtype, bias.strided and (0,) * missing + bias.strided, bias.align)
+
+
+def check_rng_state(state: Spec | None, dropout: float) -> None:
+    forms = "int64 [2] (seed, offset), or their four words as uint32 or int32 [4]"
+    if state is None:
+        if dropout:
+            raise TypeError(f"rng_state is None; dropout needs {forms}")
+        return
+    allowed = ((dtypes.int64, (2,)), (dtypes.uint32, (4,)), (dtypes.int32, (4,)))
+    if (state.dtype, state.shape) not in allowed:
+        error = ValueError if state.dtype in dict(allowed) else TypeError
+        raise error(f"rng_state is {state.dtype} {list(state.shape)}; use {forms}")
+    require_contiguous("rng_state", state)

@@ -1,0 +1,74 @@
+"""An attention call once it is checked, with its layouts spelled out as strides."""
+
+from dataclasses import dataclass
+
+from te_rtc.core.dtypes import DType
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Spec, Specs
+
+MAX_DIM = 256
+MAX_TOKENS = 1 << 28  # along one axis, so that sums of positions fit in 32 bits
+
+
+@dataclass(frozen=True)
+class Heads:
+    """q, k, v, o or a gradient, seen as [batch, tokens, heads, dim].
+
+    A ragged one has a batch of 1, which all its sequences share.
+    """
+
+    pointer: Pointer  # into the packed array, if it is part of one
+    dtype: DType
+    shape: tuple[int, int, int, int]
+    strides: tuple[int, int, int, int]  # in elements
+    align: int  # the largest power of two, up to 16, that divides the address
+    ragged: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.shape[1]
+
+    @property
+    def heads(self) -> int:
+        return self.shape[2]
+
+    @property
+    def dim(self) -> int:
+        return self.shape[3]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the forward and the backward pass share.
+
+    Beside `q`, `k`, `v` and `o`, plans name these buffers, if they are in `arrays`:
+
+    lse                           float32 [batch, heads, queries], or [tokens, heads] if q is ragged
+    cu_seqlens_q, cu_seqlens_kv   int32 [sequences + 1]
+    offsets_q, offsets_kv         int32 [sequences or more]
+    bias, dbias                   dbias is dense, and has bias's shape and type
+    rng_state, saved_rng_state    16 contiguous bytes; the forward pass writes the second
+    """
+
+    q: Heads
+    k: Heads
+    v: Heads
+    o: Heads
+    sequences: int
+    scale: float
+    window: tuple[int, int]  # keys to the left and right, causal masks included; -1 for all
+    bottom_right: bool
+    bias: Spec | None  # as [sequences or 1, heads or 1, queries or 1, keys or 1]
+    scales_bias: bool
+    alibi: bool
+    dropout: float
+    arrays: Specs  # the call's inputs and outputs, by name
+
+
+@dataclass(frozen=True)
+class Gradients:
+    do: Heads
+    dq: Heads
+    dk: Heads
+    dv: Heads
+    deterministic: bool
