@@ -1,5 +1,6 @@
-// Every instruction that plain C++ cannot say. The tests run kernels on the CPU by putting host
-// twins in this file's place, so each function is one instruction and holds no logic.
+// With ptx_matrix.cuh, every instruction that plain C++ cannot say. The tests run kernels on the
+// CPU by putting host twins in these files' place, so each function is one instruction, with no
+// logic.
 #pragma once
 
 #include "common/types.cuh"
@@ -10,11 +11,27 @@ namespace te::ptx {
 
 // The block's dynamic shared memory.
 TE_DEVICE void* shared_memory() {
-  extern __shared__ __align__(128) u8 memory[];
+  extern __shared__ __align__(1024) u8 memory[];
   return memory;
 }
 
 TE_DEVICE void sync_block() { __syncthreads(); }
+
+TE_DEVICE void sync_warp() { __syncwarp(); }
+
+// Barrier `id`, from 1 to 15, opens when `threads` have come, in whole warps. Only sync_threads
+// waits for that.
+TE_DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+TE_DEVICE void arrive_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+TE_DEVICE bool warp_any(bool holds) { return __any_sync(0xffffffff, holds); }
+
+// Lane 0's value. It also tells the compiler that all lanes agree.
+TE_DEVICE int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
 TE_DEVICE u32 warp_max(u32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
@@ -36,11 +53,17 @@ TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
 // The low word of the pair {low, high} shifted right by bits % 32.
 TE_DEVICE u32 funnel_shift(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
 
-// ---- Arithmetic. Both flush subnormals to zero.
+// ---- Arithmetic. All flush subnormals to zero.
 
 // Within 2 ulp.
 TE_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2^-22, or that share of a result above 1.
+TE_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -110,6 +133,22 @@ TE_DEVICE int atomic_max(int* target, int value) { return atomicMax(target, valu
 TE_DEVICE u64 atomic_max(u64* target, u64 value) { return atomicMax(target, value); }
 TE_DEVICE u64 atomic_add(u64* target, u64 value) { return atomicAdd(target, value); }
 
+TE_DEVICE void reduce_add(float* target, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
+}
+
+// ---- Flags between blocks. Whoever acquires a value sees what came before its release.
+
+TE_DEVICE int load_acquire(const int* flag) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+TE_DEVICE void store_release(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
 // ---- Dependent launch. Without it, grids never overlap and these do nothing.
 
 // Blocks until the grid ahead in the stream has ended and its writes are visible.
@@ -136,6 +175,13 @@ TE_DEVICE void copy_async(void* to, const void* from) {
                : "memory");
 }
 
+// The same, but if not `wanted` it reads nothing and writes zeros.
+TE_DEVICE void copy_async_or_zero(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
 // Closes a group of copies, which may be empty.
 TE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -152,6 +198,11 @@ TE_DEVICE void copy_async_await() {
 TE_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)),
                "r"(arrivals)
+               : "memory");
+}
+
+TE_DEVICE void mbarrier_arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
                : "memory");
 }
 
@@ -175,10 +226,15 @@ TE_DEVICE bool mbarrier_try_wait(u64* barrier, u32 parity) {
   return ended;
 }
 
-// ---- TMA. A box lies dense in shared memory, aligned to 128 bytes.
+// ---- TMA. A box lies dense in shared memory, aligned to 128 bytes, or to 1024 if it is swizzled.
 
 // Orders this thread's earlier reads and writes of shared memory before the TMA unit's later ones.
 TE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The same for global memory, in both directions.
+TE_DEVICE void fence_async_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 TE_DEVICE void tma_prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
@@ -191,6 +247,33 @@ TE_DEVICE void tma_load(void* box, const TensorMap* map, int row, int col, u64* 
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(box)),
       "l"(map), "r"(col), "r"(row), "r"(shared_address(barrier))
+      : "memory");
+}
+
+// The same for a map of five axes, the outermost first.
+TE_DEVICE void tma_load_5d(void* box, const TensorMap* map, const int (&at)[5], u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(box)),
+      "l"(map), "r"(at[4]), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]),
+      "r"(shared_address(barrier))
+      : "memory");
+}
+
+// The same for a run of whole, aligned vectors.
+TE_DEVICE void tma_load_run(void* to, const void* from, u32 bytes, u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
+}
+
+// Starts to add a run of whole, aligned vectors to global memory, atomically. It counts as a store.
+TE_DEVICE void tma_add_run(float* to, const float* from, u32 bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
       : "memory");
 }
 
@@ -209,6 +292,9 @@ TE_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" :
 TE_DEVICE void tma_store_await_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Blocks until they have also reached global memory.
+TE_DEVICE void tma_store_await() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 #endif
 

@@ -17,11 +17,13 @@ class Feature(Enum):
     TMA = 90, "TMA and mbarrier pipelines"
     CLUSTERS = 90, "thread-block clusters"
     DEPENDENT_LAUNCH = 90, "programmatic dependent launch"
+    WARPGROUP_MMA = 90, "warpgroup matrix products", False
     E8M0_CONVERSION = 100, "hardware E8M0 conversion"
 
-    def __init__(self, since: int, description: str) -> None:
+    def __init__(self, since: int, description: str, lasts: bool = True) -> None:
         self.since = since
         self.description = description
+        self.lasts = lasts  # whether newer GPUs have it too
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class Gpu:
     forced: bool = False  # the card is newer than `capability`, and its driver compiles our PTX
 
     def has(self, feature: Feature) -> bool:
-        return self.capability >= feature.since
+        if feature.lasts:
+            return self.capability >= feature.since
+        return self.capability == feature.since and not self.forced
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many such blocks to count on in one SM; at least one."""

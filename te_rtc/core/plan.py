@@ -35,16 +35,19 @@ def f32(value: float) -> Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A matrix as the TMA unit sees it: unswizzled boxes, zeros past the edges.
+    """An array of up to five axes as the TMA unit sees it, with zeros past the edges.
 
-    The map of an empty matrix is left blank, and must not be used.
+    Axes may overlap in memory, and only the elements that a kernel moves need lie in the buffer.
+    The map of an empty array is left blank, and must not be used.
     """
 
     base: Pointer
     dtype: DType
-    shape: tuple[int, int]  # rows, columns
-    pitch: int  # bytes from row to row
-    box: tuple[int, int]  # rows, columns
+    shape: tuple[int, ...]  # the outermost axis first
+    pitches: tuple[int, ...]  # the strides in bytes of all axes but the last, which is dense
+    box: tuple[int, ...]
+    # Whether a box has rows of 128 bytes, with vector v of row r in the place v ^ (r % 8).
+    swizzled: bool = False
 
 
 # A member of a kernel's argument struct. None is a null pointer; a tuple is a struct or an array.

@@ -106,17 +106,18 @@ class _MapSlot:
 def _encode(spec: TensorMap, base: int) -> Any:
     cuda = driver.api()
     element = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * spec.dtype.size}"  # TMA only moves bits
+    swizzle = f"CU_TENSOR_MAP_SWIZZLE_{'128B' if spec.swizzled else 'NONE'}"
     return check(
         cuda.cuTensorMapEncodeTiled(
             getattr(cuda.CUtensorMapDataType, element),
-            2,
+            len(spec.shape),
             base,
             [cuda.cuuint64_t(extent) for extent in reversed(spec.shape)],
-            [cuda.cuuint64_t(spec.pitch)],
+            [cuda.cuuint64_t(pitch) for pitch in reversed(spec.pitches)],
             [cuda.cuuint32_t(extent) for extent in reversed(spec.box)],
-            [cuda.cuuint32_t(1), cuda.cuuint32_t(1)],
+            [cuda.cuuint32_t(1) for _ in spec.shape],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, swizzle),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

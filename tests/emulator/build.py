@@ -25,9 +25,9 @@ _KERNEL = ["-O1", "-g1", "-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-
 _KERNEL += ["-fsanitize=alignment,bounds-strict,shift-exponent", "-fno-math-errno"]
 # These two passes crawl over the sanitizers' many branches, and gain little.
 _KERNEL += ["-fno-tree-pta", "-fno-tree-dominator-opts"]
-# Reports each read to host/shared.cpp, which needs them only where there is a TMA unit.
-_READS = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
-_READS += ["--param=asan-instrument-writes=0", "--param=asan-stack=0", "--param=asan-globals=0"]
+# Reports each access to host/shared.cpp, which needs them only where there is a TMA unit.
+_ACCESSES = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
+_ACCESSES += ["--param=asan-stack=0", "--param=asan-globals=0"]
 
 
 @cache
@@ -60,7 +60,7 @@ def library():
     """The scheduler and the twins, with their symbols visible to the kernels."""
     lines = [f"#define TE_HAS_{feature.name} 1" for feature in Feature]
     lines += [f'#include "{file.name}"' for file in sorted(HOST.glob("*.cpp"))]
-    included = _texts(HOST), (SOURCE_ROOT / "common/types.cuh").read_text()
+    included = _texts(HOST), sources_of("common/floats.cuh")
     # <cmath> goes first, because the prelude's macros take some of its names.
     unit = "\n".join(["#include <cmath>", '#include "prelude.h"', *lines])
     return ctypes.CDLL(_compile(unit, _LIBRARY, included), ctypes.RTLD_GLOBAL)
@@ -73,10 +73,10 @@ def load_kernel(kernel, gpu):
 
 
 @cache
-def _load(unit, source, report_reads):
+def _load(unit, source, report_accesses):
     library()
     included = _texts(HOST), sources_of(source)
-    return ctypes.CDLL(_compile(unit, _KERNEL + _READS * report_reads, included))
+    return ctypes.CDLL(_compile(unit, _KERNEL + _ACCESSES * report_accesses, included))
 
 
 def source_lines(kernel_library, offsets):

@@ -13,7 +13,8 @@ from tests.emulator import KernelError, build
 from tests.emulator.memory import Buffer, Region, allocate, locate
 
 TIME_LIMIT = 60.0  # seconds of CPU time for one launch
-SHARED_ALIGN = 128
+SHARED_ALIGN = 1024
+MAX_AXES = 5
 MAX_CLUSTER = 8
 
 _lock = threading.Lock()  # the library runs one launch at a time
@@ -48,19 +49,24 @@ def _require(subject, rules):
 
 
 def _encode(spec, address, gpu):
-    """Checks what cuTensorMapEncodeTiled does, and returns the Matrix of host/tma.cpp."""
-    size = spec.dtype.size
+    """Checks what cuTensorMapEncodeTiled does, and returns the Tensor of host/tma.cpp."""
+    size, axes = spec.dtype.size, len(spec.shape)
+    _require(spec, {"2 to 5 axes": 2 <= axes == len(spec.box) == len(spec.pitches) + 1 <= MAX_AXES})
     rules = {
         "a GPU with TMA": gpu.has(Feature.TMA),
         "a base aligned to 16 bytes": address % 16 == 0,
         "extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in spec.shape),
-        "a pitch that is a multiple of 16 bytes": spec.pitch % 16 == 0,
-        "a pitch of at least a row and under 2^40": spec.shape[1] * size <= spec.pitch < 2**40,
+        "pitches that are multiples of 16 bytes": all(pitch % 16 == 0 for pitch in spec.pitches),
+        "pitches from 0 to under 2^40": all(0 <= pitch < 2**40 for pitch in spec.pitches),
+        "a pitch of at least a row": spec.shape[-1] * size <= spec.pitches[-1],
         "box extents from 1 to 256": all(1 <= extent <= 256 for extent in spec.box),
-        "box rows that are a multiple of 16 bytes": spec.box[1] * size % 16 == 0,
+        "box rows that are a multiple of 16 bytes": spec.box[-1] * size % 16 == 0,
+        "box rows of 128 bytes to swizzle": not spec.swizzled or spec.box[-1] * size == 128,
     }
     _require(spec, rules)
-    return struct.pack("7q", address, *spec.shape, spec.pitch, *spec.box, size)
+    ones = (1,) * (MAX_AXES - axes)
+    shape, pitches, box = ones + spec.shape, (*ones, *spec.pitches, size), ones + spec.box
+    return struct.pack("11q7i", address, *shape, *pitches, *box, axes, spec.swizzled)
 
 
 def _pack(args, memory, gpu):

@@ -35,7 +35,7 @@ REVERSE_FAULTS = {
     "local_overrun": "index 5 is outside its array",
     "wide_shift": "shift by 32 bits",
     "divide_by_zero": "division by zero",
-    "shared_overrun": "out of bounds at byte 1152 of shared memory",
+    "shared_overrun": "out of bounds at byte 2048 of shared memory",
     "shared_slack": "write out of bounds at byte 1028 of shared memory",
     "max_of_poison": r"maxima\[0, 0\] depends on",
     "unwritten_output": r"y\[768\] was never written",
@@ -116,7 +116,7 @@ def reverse(fault="none", gpu=HOPPER, clear=None, arrays=None, **changes):
 
 
 def increment(fault="none", gpu=HOPPER, **changes):
-    x, y = (TensorMap(Pointer(name), float32, MATRIX.shape, 240, (1, THREADS)) for name in "xy")
+    x, y = (TensorMap(Pointer(name), float32, MATRIX.shape, (240,), (1, THREADS)) for name in "xy")
     kernel = Kernel(SOURCE, "tma_increment", Config(Fault[fault]))
     step = Launch(kernel, 1, THREADS, (replace(x, **changes), y, i32(len(MATRIX))), 640)
     return run_plan(Plan((step,)), gpu, {"x": MATRIX}, {"y": Spec(MATRIX.shape, float32)})
@@ -253,12 +253,12 @@ def test_bad_step_is_refused(changes, message):
         ({"gpu": ARCHITECTURES[80]}, "a GPU with TMA"),
         ({"base": Pointer("x", 4)}, "a base aligned"),
         ({"shape": (2**32 + 1, 60)}, "extents from 1 to 2"),
-        ({"pitch": 248}, "a pitch that is a multiple"),
-        ({"pitch": 0}, "a pitch of at least a row"),
+        ({"pitches": (248,)}, "pitches that are multiples"),
+        ({"pitches": (0,)}, "a pitch of at least a row"),
         ({"box": (1, 260)}, "box extents"),
         ({"box": (1, 62)}, "box rows"),
         ({"shape": (0, 60)}, "tensor map is blank"),
-        ({"pitch": 256}, "out of bounds at byte 1007 of x"),
+        ({"pitches": (256,)}, "out of bounds at byte 1007 of x"),
     ],
 )
 def test_bad_tensor_map_is_refused(changes, message):

@@ -223,7 +223,7 @@ class ProbeTma:
     def plan(self, gpu, args):
         x, (seen, y) = args["x"], self.outputs(args).values()
         maps = [
-            TensorMap(Pointer(name), spec.dtype, spec.shape, spec.strides[0] * x.dtype.size, BOX)
+            TensorMap(Pointer(name), spec.dtype, spec.shape, (spec.strides[0] * x.dtype.size,), BOX)
             for name, spec in {"x": x, "y": y}.items()
         ]
         scalars = map(i32, (*self.load_at, *self.store_at, seen.nbytes))

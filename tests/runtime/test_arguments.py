@@ -38,7 +38,7 @@ def test_bytes_are_those_of_the_c_struct(args):
 
 
 def test_a_tensor_map_is_128_bytes_aligned_to_64_and_so_is_its_struct():
-    full, empty = (TensorMap(Pointer("x"), bfloat16, (n, 8), 16, (8, 8)) for n in (8, 0))
+    full, empty = (TensorMap(Pointer("x"), bfloat16, (n, 8), (16,), (8, 8)) for n in (8, 0))
     layout = lay_out((i32(1), (i32(2), full, i32(3)), empty, Pointer("y")))
     assert layout.tensor_maps == [(128, full)]
     assert layout.pointers == [(448, Pointer("y"))]

@@ -122,7 +122,7 @@ def _arguments(job: TileJob, config: TileConfig, schedule: Argument) -> tuple[Ar
 def _tensor_map(matrix: Matrix, config: TileConfig) -> TensorMap:
     pitch = matrix.row_axes[0].stride * matrix.dtype.size
     box = config.tile_rows, config.tile_cols
-    return TensorMap(matrix.pointer, matrix.dtype, (matrix.rows, matrix.cols), pitch, box)
+    return TensorMap(matrix.pointer, matrix.dtype, (matrix.rows, matrix.cols), (pitch,), box)
 
 
 def _input(matrix: Matrix, config: TileConfig) -> Argument:

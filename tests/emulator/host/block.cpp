@@ -1,16 +1,15 @@
 // Runs a grid cluster by cluster, with a fiber for each thread. Of the threads that can run, the
 // first in the launch's order always does, so some get as far ahead as the barriers allow.
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cstdio>
 #include <numeric>
-#include <queue>
 #include <random>
+#include <utility>
 
 #include "emulator.h"
 
@@ -21,9 +20,19 @@ namespace {
 
 constexpr int kStackBytes = 256 << 10;
 
-// ucontext only gives a fiber its stack. Switches use _longjmp, which makes no system call.
+// ucontext only gives a fiber its stack. The compiler's own jumps switch many times faster.
+using Context = void* [5];
+
+[[noreturn, gnu::noipa]] void jump(Context& to) { __builtin_longjmp(to, 1); }
+
+// Returns when something jumps to `from`.
+[[gnu::noipa]] void swap(Context& from, Context& to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
 struct Thread {
-  jmp_buf start, resume;
+  Context start, resume;
+  int block;          // within the cluster
   int rank;           // its place in the order
   const char* where;  // what it waits at, or one of the two below
   int cluster_arrivals, cluster_waits;
@@ -31,17 +40,27 @@ struct Thread {
 constexpr char kNew[] = "not started";
 constexpr char kExited[] = "exited";
 
-using Lanes = std::array<u32, kWarpSize>;
+// The ranks of the threads that can run.
+class Ready {
+ public:
+  void add(int rank) {
+    words_[rank / 64] |= 1ull << rank % 64;
+    first_ = std::min(first_, rank / 64);
+  }
 
-struct Meeting {
-  int arrived;
-  Waiters waiters;
-  Lanes offered, values;  // of a warp's meeting under way, and of its last one
-};
+  // The least, or -1.
+  int take() {
+    while (first_ < kWords && !words_[first_]) ++first_;
+    if (first_ == kWords) return -1;
+    const int rank = first_ * 64 + std::countr_zero(words_[first_]);
+    words_[first_] &= words_[first_] - 1;
+    return rank;
+  }
 
-struct Block {
-  Meeting sync, maxima[kMaxThreads / kWarpSize], shuffles[kMaxThreads / kWarpSize];
-  bool awaited_prior_grid;
+ private:
+  static constexpr int kWords = kMaxCluster * kMaxThreads / 64;
+  u64 words_[kWords] = {};
+  int first_ = 0;
 };
 
 struct Cluster {
@@ -51,22 +70,34 @@ struct Cluster {
 };
 
 Thread threads[kMaxCluster * kMaxThreads];
-Block blocks[kMaxCluster];
+bool awaited_prior_grid[kMaxCluster];
 Cluster cluster;
 int fibers;
-jmp_buf scheduler;
+Context scheduler;
 
 std::vector<int> cluster_order, block_order, thread_order, schedule;
-std::priority_queue<int, std::vector<int>, std::greater<>> ready;  // ranks
+Ready ready;
 bool deadlocked;
 
 int cluster_threads() { return launch->cluster * launch->threads; }
 
+// Where a thread goes on from.
+Context& enter(int index) {
+  become(index);
+  Thread& thread = threads[index];
+  return std::exchange(thread.where, nullptr) == kNew ? thread.start : thread.resume;
+}
+
+Context& enter_next() {
+  const int rank = ready.take();
+  return rank < 0 ? scheduler : enter(schedule[rank]);
+}
+
 void fiber_main() {
-  if (!_setjmp(threads[fibers].start)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(threads[fibers].start)) jump(scheduler);
   launch->entry(launch->args);
   threads[this_thread].where = kExited;
-  _longjmp(scheduler, 1);
+  jump(enter_next());
 }
 
 void add_fiber() {
@@ -76,19 +107,12 @@ void add_fiber() {
   mprotect(stack, getpagesize(), PROT_NONE);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {.ss_sp = stack, .ss_size = kStackBytes};
+  const size_t stagger = fibers % 64 * 320;  // or the stacks' tops share a few sets of the cache
+  context.uc_stack = {.ss_sp = stack, .ss_size = kStackBytes - stagger};
   context.uc_link = nullptr;
   makecontext(&context, fiber_main, 0);
-  if (!_setjmp(scheduler)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
   ++fibers;
-}
-
-void switch_to(int index) {
-  become(index);
-  Thread& thread = threads[index];
-  const bool is_new = thread.where == kNew;
-  thread.where = nullptr;
-  if (!_setjmp(scheduler)) _longjmp(is_new ? thread.start : thread.resume, 1);
 }
 
 [[noreturn]] void report_deadlock() {
@@ -102,34 +126,6 @@ void switch_to(int index) {
                        std::count_if(begin, end, alike), thread->where);
   }
   fail("deadlock: %s", text);
-}
-
-void suspend(const char* where) {
-  Thread& thread = threads[this_thread];
-  thread.where = where;
-  if (!_setjmp(thread.resume)) _longjmp(scheduler, 1);
-  if (!deadlocked) return;
-  threads[this_thread].where = where;
-  report_deadlock();
-}
-
-// Waits until `count` threads have come. The last one waits too, so that the order holds.
-void meet(const char* where, Meeting& meeting, int count) {
-  meeting.waiters.push_back(this_thread);
-  if (++meeting.arrived == count) {
-    meeting.arrived = 0;
-    meeting.values = meeting.offered;
-    wake(meeting.waiters);
-  }
-  suspend(where);
-}
-
-// Gives every lane of the warp the values of all.
-const Lanes& gather(const char* where, Meeting* meetings, u32 value) {
-  Meeting& meeting = meetings[threadIdx.x / kWarpSize];
-  meeting.offered[threadIdx.x % kWarpSize] = value;
-  meet(where, meeting, kWarpSize);
-  return meeting.values;
 }
 
 void arrange(std::vector<int>& order, int count, std::mt19937& random) {
@@ -146,17 +142,22 @@ void begin_cluster(int index, std::mt19937& random) {
   schedule.clear();
   arrange(block_order, launch->cluster, random);
   for (int block : block_order) {
-    blocks[block] = {};
+    awaited_prior_grid[block] = false;
     arrange(thread_order, launch->threads, random);
     for (int thread : thread_order) schedule.push_back(block * launch->threads + thread);
   }
   for (int rank = 0; rank < cluster_threads(); ++rank) {
     Thread& thread = threads[schedule[rank]];
+    thread.block = schedule[rank] / launch->threads;
     thread.rank = rank;
     thread.where = kNew;
     thread.cluster_arrivals = thread.cluster_waits = 0;
-    ready.push(rank);
+    ready.add(rank);
   }
+  begin_warps();
+  begin_barriers();
+  begin_registers();
+  begin_products();
   begin_shared();
   begin_mbarriers();
   begin_copies();
@@ -166,12 +167,13 @@ void begin_cluster(int index, std::mt19937& random) {
 void end_cluster() {
   for (int index : schedule) {
     deadlocked = threads[index].where != kExited;
-    if (deadlocked) switch_to(index);  // it makes the report, which so names its source line
+    if (deadlocked) swap(scheduler, enter(index));  // it reports, and so names its source line
   }
   for (int block : block_order) {
     become(block * launch->threads);
-    if (!blocks[block].awaited_prior_grid) fail("the block never called await_prior_grid");
+    if (!awaited_prior_grid[block]) fail("the block never called await_prior_grid");
   }
+  end_products();
   end_mbarriers();
   end_copies();
   end_tma();
@@ -188,20 +190,32 @@ void run_grid() {
   set_global_memory_open(false);  // for the first block only: it takes system calls
   for (int index : cluster_order) {
     begin_cluster(index, random);
-    while (!ready.empty()) {
-      const int rank = ready.top();
-      ready.pop();
-      switch_to(schedule[rank]);
-    }
+    swap(scheduler, enter_next());
     end_cluster();
   }
 }
 
 void become(int thread) {
   this_thread = thread;
-  this_block = thread / launch->threads;
-  threadIdx.x = thread % launch->threads;
+  this_block = threads[thread].block;
+  threadIdx.x = thread - this_block * launch->threads;
   blockIdx.x = cluster.first_block + this_block;
+}
+
+void suspend(const char* where) {
+  Thread& thread = threads[this_thread];
+  thread.where = where;
+  swap(thread.resume, enter_next());
+  if (!deadlocked) return;
+  thread.where = where;
+  report_deadlock();
+}
+
+bool Meeting::join(const char* at, int count) {
+  if (!waiters.empty() && at != where) fail("this thread is %s, but others are %s", at, where);
+  where = at;
+  waiters.push_back(this_thread);
+  return int(waiters.size()) == count;
 }
 
 void wait(const char* where, Waiters& waiters) {
@@ -210,7 +224,7 @@ void wait(const char* where, Waiters& waiters) {
 }
 
 void wake(Waiters& waiters) {
-  for (int index : waiters) ready.push(threads[index].rank);
+  for (int index : waiters) ready.add(threads[index].rank);
   waiters.clear();
 }
 
@@ -223,20 +237,8 @@ namespace te::ptx {
 
 using namespace emulator;
 
-void sync_block() { meet("at sync_block", blocks[this_block].sync, launch->threads); }
-
-u32 warp_max(u32 value) {
-  return std::ranges::max(gather("at warp_max", blocks[this_block].maxima, value));
-}
-
-float shuffle_xor(float value, int lanes) {
-  if (lanes < 0 || lanes >= kWarpSize) fail("a shuffle cannot reach across %d lanes", lanes);
-  const Lanes& all = gather("at shuffle_xor", blocks[this_block].shuffles, bit_cast<u32>(value));
-  return bit_cast<float>(all[threadIdx.x % kWarpSize ^ lanes]);
-}
-
 void await_prior_grid() {
-  blocks[this_block].awaited_prior_grid = true;
+  awaited_prior_grid[this_block] = true;
   set_global_memory_open(true);
 }
 

@@ -34,9 +34,10 @@ void end_copies() {
 void await_copies(int pending_groups) {
   Copies& mine = copies[this_thread];
   std::erase_if(mine.in_flight, [&](const Copy& copy) {
-    const bool lands = copy.group < mine.closed_groups - pending_groups;
-    if (lands) std::memcpy(copy.to, copy.from, kVectorBytes);
-    return lands;
+    if (copy.group >= mine.closed_groups - pending_groups) return false;
+    std::memcpy(copy.to, copy.from, kVectorBytes);
+    note_write(copy.to, kVectorBytes);
+    return true;
   });
 }
 
@@ -46,12 +47,13 @@ namespace te::ptx {
 
 using namespace emulator;
 
-void copy_async(void* to, const void* from) {
+void copy_async(void* to, const void* from) { copy_async_or_zero(to, from, true); }
+
+void copy_async_or_zero(void* to, const void* from, bool wanted) {
+  static constexpr Vector kZeros{};
   shared_offset(to, kVectorBytes, kVectorBytes, "the target of a copy");
-  if (reinterpret_cast<u64>(from) % kVectorBytes) {
-    launch->address = from;
-    fail("misaligned source of a copy");
-  }
+  require_aligned(from, kVectorBytes, "source of a copy");
+  if (!wanted) from = &kZeros;
   u8(*static_cast<const volatile u8*>(from) + 0);  // faults now, while the line is known
   std::memset(to, launch->poison, kVectorBytes);
   Copies& mine = copies[this_thread];

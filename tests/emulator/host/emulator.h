@@ -1,10 +1,11 @@
 // What the parts of the emulator's library share.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <vector>
 
-#include "common/ptx.cuh"
+#include "common/ptx_matrix.cuh"
 
 namespace emulator {
 
@@ -13,6 +14,7 @@ using namespace te;
 constexpr int kMaxFrames = 16;
 constexpr int kMaxThreads = 1024;  // of a block
 constexpr int kMaxCluster = 8;
+constexpr int kWarpgroupSize = 4 * kWarpSize;
 
 struct Mapping {
   u8* start;
@@ -51,6 +53,9 @@ inline Launch* launch;
 // While it is closed, any access to global memory fails.
 void set_global_memory_open(bool open);
 
+// Fails unless the address is aligned.
+void require_aligned(const void* global, int alignment, const char* what);
+
 // ---- block.cpp
 
 // The running thread's block, and the thread itself, counted within their cluster.
@@ -66,11 +71,43 @@ using Waiters = std::vector<int>;
 void wait(const char* where, Waiters& waiters);
 void wake(Waiters& waiters);
 
+// Threads that wait for each other.
+struct Meeting {
+  const char* where;
+  Waiters waiters;
+
+  // Joins, and says whether that makes `count`. The caller then suspends, even if it is the last
+  // and has woken them all, so that the order of threads holds.
+  bool join(const char* at, int count);
+};
+void suspend(const char* where);
+
 // How many times this thread has called cluster_arrive, and cluster_wait.
 int cluster_arrivals();
 int cluster_waits();
 
+// ---- warp.cpp
+
+// Waits for the whole warp. The last lane to come calls `work`, with what each lane has brought.
+using Lanes = std::array<void*, kWarpSize>;
+void meet_warp(const char* where, void* brought = nullptr, void (*work)(const Lanes&) = nullptr);
+
+// This thread's warp's meeting.
+Meeting& warp_meeting();
+
+// ---- values.cpp
+
+// Adds as the atomic units do, which flush subnormals.
+float atomic_sum(float a, float b);
+
 // ---- shared.cpp
+
+// Where the 128-byte swizzle puts an offset in shared memory.
+constexpr i64 swizzle(i64 offset) { return offset ^ (offset >> 3 & 0x70); }
+
+// A kernel reports its own accesses. A twin reports those that it makes for the thread.
+void note_read(const void* pointer, i64 bytes);
+void note_write(const void* pointer, i64 bytes);
 
 // Where the bytes lie in this block's shared memory. Fails unless they do, and are aligned.
 i64 shared_offset(const void* pointer, i64 bytes, int alignment, const char* what);
@@ -92,6 +129,11 @@ void deliver(void* target, i64 bytes, const u64* barrier, std::function<void()> 
 
 // ---- Before and after each cluster
 
+void begin_warps();
+void begin_barriers();
+void begin_registers();
+void begin_products();
+void end_products();
 void begin_shared();
 void begin_mbarriers();
 void end_mbarriers();

@@ -103,6 +103,12 @@ void set_global_memory_open(bool open) {
   }
 }
 
+void require_aligned(const void* global, int alignment, const char* what) {
+  if (reinterpret_cast<u64>(global) % alignment == 0) return;
+  launch->address = global;
+  fail("misaligned %s", what);
+}
+
 // Leaves the message empty if all goes well. One caller at a time.
 extern "C" void emulator_run(Launch* request) {
   launch = request;

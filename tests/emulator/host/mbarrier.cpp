@@ -34,7 +34,8 @@ Barrier& barrier_at(const u64* word) {
 }
 
 void advance(Barrier& barrier) {
-  if (barrier.missing_arrivals == 0 && barrier.missing_bytes == 0) {
+  if (barrier.missing_arrivals) return;
+  if (barrier.missing_bytes == 0) {
     barrier.missing_arrivals = barrier.arrivals;
     barrier.parity ^= 1;
   }
@@ -72,7 +73,7 @@ void deliver(void* target, i64 bytes, const u64* word, std::function<void()> lan
   Barrier& barrier = barrier_at(word);
   std::memset(target, launch->poison, bytes);
   barrier.in_flight.push_back({this_thread, bytes, std::move(land)});
-  wake(barrier.waiters);
+  if (barrier.missing_arrivals == 0) wake(barrier.waiters);
 }
 
 }  // namespace emulator
@@ -87,7 +88,10 @@ void mbarrier_init(u64* word, u32 arrivals) {
   if (barriers.contains(word)) fail("the mbarrier has been initialized before");
   barriers[word] = {arrivals, arrivals, cluster_arrivals() + 1};
   *word = kBarrierMark;
+  note_write(word, sizeof(*word));
 }
+
+void mbarrier_arrive(u64* word) { mbarrier_arrive_expecting(word, 0); }
 
 void mbarrier_arrive_expecting(u64* word, u32 bytes) {
   Barrier& barrier = barrier_at(word);

@@ -47,16 +47,15 @@ using E5m2 = Format<5, 2, 0x7b>;
 
 template <class T>
 T exchange(T* target, auto update) {
-  if (reinterpret_cast<u64>(target) % sizeof(T)) {
-    launch->address = target;
-    fail("misaligned atomic");
-  }
+  require_aligned(target, sizeof(T), "atomic");
   const T old = *target;
   *static_cast<volatile T*>(target) = update(old);
   return old;
 }
 
 }  // namespace
+
+float atomic_sum(float a, float b) { return approximate(flush(a) + flush(b)); }
 
 float larger(float a, float b) {
   if (std::isnan(a)) return std::isnan(b) ? bit_cast<float>(kNan) : b;
@@ -84,6 +83,8 @@ u32 permute_bytes(u32 low, u32 high, u32 selector) {
 u32 funnel_shift(u32 low, u32 high, u32 bits) { return (u64{high} << 32 | low) >> bits % 32; }
 
 float exp2(float x) { return approximate(std::exp2(double{flush(x)})); }
+
+float log2(float x) { return approximate(std::log2(double{flush(x)})); }
 
 float reciprocal(float x) { return approximate(1.0 / flush(x)); }
 
@@ -119,6 +120,10 @@ u64 atomic_max(u64* target, u64 value) {
 
 u64 atomic_add(u64* target, u64 value) {
   return exchange(target, [=](u64 old) { return old + value; });
+}
+
+void reduce_add(float* target, float value) {
+  exchange(target, [=](float old) { return atomic_sum(old, value); });
 }
 
 }  // namespace te::ptx

@@ -99,7 +99,7 @@ __global__ void reverse(const __grid_constant__ ReverseArgs args) {
   const Floats mine = Floats::load(args.x + at + (fault == kMisalignedLoad));
   if (fault == kLateAwait) ptx::await_prior_grid();
 
-  staged[thread + (fault == kSharedOverrun ? 16 : 0)] = mine;
+  staged[thread + (fault == kSharedOverrun ? 128 : 0)] = mine;
   if (fault == kSharedSlack) spare[1] = 1;
   if (fault == kEarlyExit && thread >= 48) return;
   if (fault != kNoBarrier) ptx::sync_block();

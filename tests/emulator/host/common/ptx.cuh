@@ -8,12 +8,6 @@ namespace te::ptx {
 
 // ---- In block.cpp
 
-// __syncthreads
-void sync_block();
-// redux.sync.max.u32
-u32 warp_max(u32 value);
-// __shfl_xor_sync
-float shuffle_xor(float value, int lanes);
 // griddepcontrol.wait
 void await_prior_grid();
 // griddepcontrol.launch_dependents
@@ -26,6 +20,28 @@ void cluster_arrive();
 void cluster_wait();
 #endif
 
+// ---- In barriers.cpp
+
+// __syncthreads
+void sync_block();
+// bar.sync
+void sync_threads(int id, int threads);
+// bar.arrive
+void arrive_threads(int id, int threads);
+
+// ---- In warp.cpp
+
+// __syncwarp
+void sync_warp();
+// __any_sync
+bool warp_any(bool holds);
+// __shfl_sync
+int uniform(int value);
+// redux.sync.max.u32
+u32 warp_max(u32 value);
+// __shfl_xor_sync
+float shuffle_xor(float value, int lanes);
+
 // ---- In values.cpp
 
 // __byte_perm
@@ -34,6 +50,8 @@ u32 permute_bytes(u32 low, u32 high, u32 selector);
 u32 funnel_shift(u32 low, u32 high, u32 bits);
 // ex2.approx.ftz.f32
 float exp2(float x);
+// lg2.approx.ftz.f32
+float log2(float x);
 // rcp.approx.ftz.f32
 float reciprocal(float x);
 // cvt.rn.f16x2.f32
@@ -63,6 +81,12 @@ int atomic_max(int* target, int value);
 u64 atomic_max(u64* target, u64 value);
 // atomicAdd
 u64 atomic_add(u64* target, u64 value);
+// red.global.add.f32
+void reduce_add(float* target, float value);
+// ld.acquire.gpu.global.s32
+inline int load_acquire(const int* flag) { return *static_cast<const volatile int*>(flag); }
+// st.release.gpu.global.s32
+inline void store_release(int* flag, int value) { *static_cast<volatile int*>(flag) = value; }
 
 // ---- In shared.cpp
 
@@ -73,12 +97,16 @@ u32 shared_address(const void* pointer);
 #if TE_HAS_TMA
 // fence.proxy.async.shared::cta
 void fence_async_proxy();
+// fence.proxy.async.global
+inline void fence_async_proxy_global() {}
 #endif
 
 // ---- In copies.cpp
 
 // cp.async.cg.shared.global
 void copy_async(void* to, const void* from);
+// cp.async.cg.shared.global
+void copy_async_or_zero(void* to, const void* from, bool wanted);
 // cp.async.commit_group
 void copy_async_commit();
 
@@ -93,6 +121,8 @@ void copy_async_await() {
 #if TE_HAS_TMA
 // mbarrier.init.shared::cta.b64
 void mbarrier_init(u64* barrier, u32 arrivals);
+// mbarrier.arrive.shared::cta.b64
+void mbarrier_arrive(u64* barrier);
 // mbarrier.arrive.expect_tx.shared::cta.b64
 void mbarrier_arrive_expecting(u64* barrier, u32 bytes);
 // mbarrier.try_wait.parity.shared::cta.b64 selp.u32
@@ -111,12 +141,20 @@ void cluster_send(float* slot, u64* barrier, u32 rank, float value);
 void tma_prefetch_map(const TensorMap* map);
 // cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
 void tma_load(void* box, const TensorMap* map, int row, int col, u64* barrier);
+// cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes
+void tma_load_5d(void* box, const TensorMap* map, const int (&at)[5], u64* barrier);
+// cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+void tma_load_run(void* to, const void* from, u32 bytes, u64* barrier);
+// cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32
+void tma_add_run(float* to, const float* from, u32 bytes);
 // cp.async.bulk.tensor.2d.global.shared::cta.bulk_group
 void tma_store(const TensorMap* map, int row, int col, const void* box);
 // cp.async.bulk.commit_group
 void tma_store_commit();
 // cp.async.bulk.wait_group.read
 void tma_store_await_read();
+// cp.async.bulk.wait_group
+void tma_store_await();
 #endif
 
 }  // namespace te::ptx

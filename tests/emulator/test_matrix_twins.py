@@ -1,0 +1,98 @@
+"""The tensor cores and their twins multiply small integers, whose sums no rounding touches."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from te_rtc.core.dtypes import DType, bfloat16, float16, float32
+from te_rtc.core.gpu import ARCHITECTURES, Feature
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.plan import Launch, Plan, TensorMap, i32
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Spec
+from te_rtc.interop import dispatch
+from te_rtc.runtime.compiler import compile_kernel
+
+
+@dataclass(frozen=True)
+class Config:
+    element: DType
+    cols: int = 16
+
+
+SOURCE = str(Path(__file__).parent / "kernels/probe_matrix.cu")
+WARPS = [Kernel(SOURCE, "probe_warp", Config(dtype)) for dtype in (float16, bfloat16)]
+# Each width has its own asm text.
+WIDTHS = {64: float16, 128: bfloat16, 176: float16, 192: bfloat16, 256: bfloat16}
+WARPGROUPS = [Kernel(SOURCE, "probe_warpgroup", Config(t, cols)) for cols, t in WIDTHS.items()]
+
+
+def name_of(kernel):
+    return f"{kernel.config.element!r}-{kernel.config.cols}"
+
+
+def probe(backend, operator, kernel, shape):
+    """Random integers of this shape as float32, and what the operator makes of them."""
+    x = np.random.default_rng(0).integers(-100, 100, shape).astype(np.float32)
+    arrays = {"x": backend.put(x.astype(kernel.config.element.numpy))}
+    return x, backend.get(dispatch.call(operator, (kernel,), arrays)["y"])
+
+
+@dataclass(frozen=True)
+class ProbeWarp:
+    kernel: Kernel
+
+    def outputs(self, args):
+        return {"y": Spec((2, 16, 16), float32)}
+
+    def plan(self, gpu, args):
+        return Plan((Launch(self.kernel, 1, 32, (Pointer("x"), Pointer("y")), 1024),))
+
+
+@pytest.mark.parametrize("kernel", WARPS, ids=name_of)
+def test_warp_products(kernel_backend, kernel):
+    (a, b), y = probe(kernel_backend, ProbeWarp, kernel, (2, 16, 16))
+    np.testing.assert_array_equal(y, np.stack([a @ b.T, a @ b]) + np.arange(256).reshape(16, 16))
+
+
+BATCH, TOKENS, HEADS = 2, 330, 3
+START, END, LONGEST = 7, 307, 512  # of a sequence among the tokens, which stops short of five tiles
+
+
+@dataclass(frozen=True)
+class ProbeWarpgroup:
+    kernel: Kernel
+
+    def outputs(self, args):
+        return {"y": Spec((2, 3, 2, 64, self.kernel.config.cols), float32)}
+
+    def plan(self, gpu, args):
+        # Row r of a sequence that ends at token e is token e + r - LONGEST, so its end is an edge.
+        batch, token, head, _ = (2 * stride for stride in args["x"].strides)
+        shape, pitches = (BATCH, HEADS, TOKENS + 1, LONGEST, 64), (batch, head, token, token)
+        base, box = Pointer("x", -LONGEST * token), (1, 1, 1, 64, 64)
+        x = TensorMap(base, args["x"].dtype, shape, pitches, box, swizzled=True)
+        at = tuple(map(i32, (1, 2, END, LONGEST - (END - START), 0)))
+        return Plan((Launch(self.kernel, 1, 384, (x, Pointer("y"), at), 6 * 8192 + 8),))
+
+
+@pytest.mark.min_capability(90)
+@pytest.mark.parametrize("kernel", WARPGROUPS, ids=name_of)
+def test_warpgroup_products(kernel_backend, kernel):
+    if not ARCHITECTURES[kernel_backend.capability].has(Feature.WARPGROUP_MMA):
+        pytest.skip("no warpgroup matrix products")
+    x, y = probe(kernel_backend, ProbeWarpgroup, kernel, (BATCH, TOKENS, HEADS, 64))
+    a, *tiles = np.pad(x[1, START:END, 2], ((0, 320 - (END - START)), (0, 0))).reshape(5, 64, 64)
+    forms_of_b = np.stack([np.vstack(tiles).T, np.hstack(tiles)])[..., : kernel.config.cols]
+    products = np.stack([a, a.T, a])[:, None] @ forms_of_b
+    np.testing.assert_array_equal(y, [products, products + 1])
+
+
+def test_probes_compile_for_the_gpu():
+    for kernel in WARPS:
+        assert compile_kernel(kernel, ARCHITECTURES[80]).image.startswith(b"\x7fELF")
+    for kernel in WARPGROUPS:
+        # With fewer at the start, its claim of registers would never be met.
+        assert "Used 168 registers" in compile_kernel(kernel, ARCHITECTURES[90]).log
