@@ -3,6 +3,7 @@
 backend          the reference, the kernels on the CPU and the kernels on the GPU
 kernel_backend   each kernel path once, for wide sweeps
 gpu_backend      each array library on the GPU
+main_loop        PyTorch on the GPU, on its own path and on that of capability 8.0
 """
 
 import os
@@ -73,6 +74,7 @@ def pytest_generate_tests(metafunc):
         "backend": [*backends.REFERENCES, *emulated, *backends.GPUS, *forced],
         "kernel_backend": [*emulated, backends.GPU_TORCH, *forced],
         "gpu_backend": [*backends.GPUS, *forced],
+        "main_loop": [backends.GPU_TORCH, backends.forced(80)],
     }
     for fixture, chosen in choices.items():
         if fixture in metafunc.fixturenames:
@@ -121,6 +123,11 @@ def kernel_backend(request):
 
 @pytest.fixture
 def gpu_backend(request):
+    yield from _use(request)
+
+
+@pytest.fixture
+def main_loop(request):
     yield from _use(request)
 
 

@@ -65,7 +65,7 @@ VALID = {
 
 
 def bad_floats(name):
-    dtypes = ("int32", "complex64", "bool", E4M3)
+    dtypes = ("int32", "int64", "complex64", "bool", E4M3)
     yield from (({name: array(*SHAPE, dtype=d)}, TypeError, f"dtype of {name} ") for d in dtypes)
     for other in (None, 1.0, [[1.0]], np.float32(1), Q(DATA, ONE)):
         yield {name: other}, TypeError, f"^{name} is of type"
@@ -147,6 +147,7 @@ BAD = {
     "transpose": [
         *bad_axes(),
         ({"x": array(*SHAPE, dtype="complex64")}, TypeError, "dtype of x"),
+        ({"x": array(*SHAPE, dtype="int64")}, TypeError, "dtype of x is int64; use one of "),
         ({"x": [[1]]}, TypeError, "^x is of type list"),
     ],
     "update_scale": [

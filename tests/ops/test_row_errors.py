@@ -34,7 +34,7 @@ def bad_dtypes(name, shape, *dtypes):
 def bad_arrays(function):
     """No array may be missing, or of a type that is no float."""
     for name, valid in VALID[function].items():
-        yield from bad_dtypes(name, valid.shape, "int32", "complex64", E4M3)
+        yield from bad_dtypes(name, valid.shape, "int32", "int64", "complex64", E4M3)
         yield from bad_values(name, TypeError, None, 1.0)
 
 
