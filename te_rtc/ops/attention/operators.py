@@ -20,6 +20,8 @@ from te_rtc.core.spec import (
 )
 from te_rtc.ops.attention import checks, reference
 from te_rtc.ops.attention.layout import LAYOUTS, require_layout
+from te_rtc.ops.attention.paths import backward_path, forward_path
+from te_rtc.ops.attention.plan import plan_backward, plan_forward
 from te_rtc.ops.attention.problem import MAX_TOKENS, Gradients, Problem
 
 
@@ -122,14 +124,10 @@ class AttentionForward(_Attention):
         return results
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
-        from te_rtc.ops.attention.plan import plan_forward
-
         return plan_forward(gpu, self._problem(args))
 
     def path(self, gpu: Gpu, args: Specs) -> tuple[str, str | None]:
         """The main loop that `plan` takes, and why it is not the fastest one."""
-        from te_rtc.ops.attention.plan import forward_path
-
         return forward_path(gpu, self._problem(args))
 
 
@@ -162,14 +160,10 @@ class AttentionBackward(_Attention):
         return self._compute(reference.backward, args)
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
-        from te_rtc.ops.attention.plan import plan_backward
-
         problem = self._problem(args)
         return plan_backward(gpu, problem, self._gradients(problem))
 
     def path(self, gpu: Gpu, args: Specs) -> tuple[str, str | None]:
-        from te_rtc.ops.attention.plan import backward_path
-
         problem = self._problem(args)
         return backward_path(gpu, problem, self._gradients(problem))
 

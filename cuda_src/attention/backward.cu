@@ -1,0 +1,113 @@
+// Attention's gradients on any GPU. A block takes a tile of keys past the queries that see it. Each
+// warp keeps dk and dv of its own 16 keys in registers; ds goes through shared memory, for a share
+// of dq over all the block's keys.
+//
+// Where dk and dv of a wide head would not fit in registers, kSlices blocks each take some columns.
+#include "attention/warp_gradient.cuh"
+
+namespace te {
+
+template <class Cfg>
+struct BackwardArgs {
+  BackwardInputs<typename Cfg::Element> in;
+  BackwardResults<Cfg> results;
+  Schedule schedule;
+  ScoreArgs scores;
+};
+
+template <class Cfg>
+TE_DEVICE void add_share(const QuerySums<Cfg>& sums, i64 piece, const Fragment<kPieceCols>& dq,
+                         int rank) {
+  if constexpr (Cfg::kDeterministic) {
+    if (lane_index() == 0) await_rank(sums.shares + piece, rank);
+    ptx::sync_warp();
+  }
+  TE_UNROLL
+  for (int v = 0; v < kPieceCols / 2; ++v) {
+    ptx::reduce_add(sums.pieces[piece].run[v][lane_index()], dq[v]);
+  }
+  if constexpr (Cfg::kDeterministic) {
+    ptx::sync_warp();
+    if (lane_index() == 0) ptx::store_release(sums.shares + piece, rank + 1);
+  }
+}
+
+template <class Cfg, class T = typename Cfg::Element>
+__global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
+    attention_backward(const __grid_constant__ BackwardArgs<Cfg> args) {
+  using Sums = QuerySums<Cfg>;
+  constexpr int kQueries = Cfg::kQueryTile, kKeys = Cfg::kKeyTile, kStages = Cfg::kStages;
+  constexpr int kCols = Cfg::kWidth / Cfg::kSlices, kValueCols = Cfg::kValueWidth / Cfg::kSlices;
+  static_assert(kStages <= 2 && Cfg::kRun == 1);
+  struct Shared {
+    KeyTiles<Cfg> keys;
+    QueryTiles<Cfg> queries[kStages];
+    Tile<T, kKeys, kQueries> ds;
+    Statistics<kQueries> statistics[kStages];
+    int ticket;
+  };
+  static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
+  auto& shared = *static_cast<Shared*>(ptx::shared_memory());
+  ptx::await_prior_grid();
+  ptx::admit_next_grid();
+
+  const Scheduler<Cfg, true> scheduler(args.schedule);
+  if constexpr (Cfg::kDeterministic) {
+    if (threadIdx.x == 0) shared.ticket = scheduler.draw(gridDim.x);
+    ptx::sync_block();
+  }
+  const u32 id = Cfg::kDeterministic ? shared.ticket : blockIdx.x;
+  const Work work = scheduler.work(id / Cfg::kSlices);
+  if (work.tile < 0) return;
+  const int slice = id % Cfg::kSlices, key = work.tile * kKeys, warp = threadIdx.x / kWarpSize;
+  const Sums& sums = args.results.queries;
+  const Mask mask(args.scores.window, work);
+  const Tiles tiles = Visit<Cfg>::tiles(mask, work);
+  const auto request = [&](Visit<Cfg> visit, int stage) {
+    shared.queries[stage].request(args.in, work.sequence, work.queries, visit.head,
+                                  visit.tile * kQueries);
+    if (threadIdx.x >= sizeof(Statistics<kQueries>) / kVectorBytes) return;
+    const void* const from = sums.statistics + sums.index(work, visit.head, visit.tile);
+    ptx::copy_async(reinterpret_cast<Vector*>(shared.statistics + stage) + threadIdx.x,
+                    static_cast<const Vector*>(from) + threadIdx.x);
+  };
+
+  Visit<Cfg> visit{work.head * args.scores.group, tiles.last()};
+  if (tiles.count) {
+    shared.keys.request(args.in, work.sequence, work.keys, work.head, key);
+    request(visit, 0);
+  }
+  Fragment<kCols> dk[1]{};
+  Fragment<kValueCols> dv[1]{};
+  for (int left = tiles.count * args.scores.group, stage = 0; left > 0; --left) {
+    const Visit<Cfg> next = visit.next(tiles);
+    await_tiles();
+    if (kStages == 2 && left > 1) request(next, 1 - stage);
+    const auto& queries = shared.queries[stage];
+    const WarpGradient<Cfg> gradient(shared.keys, queries, shared.statistics[stage],
+                                     {args.scores, mask, work.sequence, visit.head},
+                                     visit.tile * kQueries, key);
+    const auto p = to_factor<T>(gradient.p[0]), ds = to_factor<T>(gradient.ds[0]);
+    shared.ds.store(warp * kFragmentRows, ds);
+    warp_product<kQueries, false>(dv, registers_of(&p), queries.d_o, slice * kValueCols);
+    warp_product<kQueries, false>(dk, registers_of(&ds), queries.q, slice * kCols);
+
+    ptx::sync_block();
+    if (kStages == 1 && left > 1) request(next, 0);
+    constexpr int kAcross = kCols / kPieceCols;
+    for (int own = warp; own < Sums::kPieces / Cfg::kSlices; own += Cfg::kThreads / kWarpSize) {
+      const int down = own / kAcross, across = slice * kAcross + own % kAcross;
+      Fragment<kPieceCols> dq[1]{};
+      warp_product<kKeys, false>(dq, columns_of(shared.ds, down * kFragmentRows), shared.keys.k,
+                                 across * kPieceCols);
+      const i64 first = sums.index(work, visit.head, visit.tile) * Sums::kPieces;
+      add_share(sums, first + down * Sums::kAcross + across, dq[0], visit.rank(mask, work));
+    }
+    visit = next;
+    stage = kStages - 1 - stage;
+  }
+  store_key_gradients(args.results, args.scores, work, key + warp * kFragmentRows, slice, dk[0],
+                      dv[0]);
+}
+
+}  // namespace te

@@ -1,0 +1,52 @@
+// Takes results from registers straight to a dense output, so shared memory is free for the next
+// tile's loads.
+#pragma once
+
+#include "attention/fragment.cuh"
+#include "attention/heads.cuh"
+
+namespace te {
+
+// Word j of a quad's lane t changes places with word t of its lane j.
+template <class T>
+TE_DEVICE void transpose_quad(Pack<T, kChunk>& pack) {
+  TE_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    TE_UNROLL
+    for (int pair = 0; pair < 2; ++pair) {
+      u32 &low = pack.word[pair * (3 - bit)], &high = pack.word[pair * (3 - bit) + bit];
+      const u32 got = bit_cast<u32>(ptx::shuffle_xor(bit_cast<float>(upper ? low : high), bit));
+      low = upper ? got : low;
+      high = upper ? high : got;
+    }
+  }
+}
+
+// Writes each row times its factor, from column `first_col`, in whole vectors where kDim allows.
+template <int kDim, class T, int kCols>
+TE_DEVICE void store_rows(const Rows<T>& rows, int first_col, const Fragment<kCols>& fragment,
+                          Floats<2> factor) {
+  TE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int row = fragment.row(half), own = first_col + lane_index() % 4 * kChunk;
+    T* const line = rows.first + row * rows.stride + own;
+    TE_UNROLL
+    for (int col = 0; col < lesser(kCols, kDim); col += 4 * kChunk) {
+      auto pack = narrow<T>(
+          Floats<kChunk>::of([&](int i) { return fragment.at(half, col / 4 + i) * factor[half]; }));
+      transpose_quad(pack);
+      const int left = row < rows.count ? kDim - own - col : 0;
+      if constexpr (kDim % kChunk == 0) {
+        if (left > 0) pack.store(line + col);
+      } else {
+        TE_UNROLL
+        for (int i = 0; i < kChunk; ++i) {
+          if (i < left) line[col + i] = pack[i];
+        }
+      }
+    }
+  }
+}
+
+}  // namespace te

@@ -1,0 +1,73 @@
+// Attention on any GPU. A block takes a tile of queries past the keys that it sees, and each warp
+// keeps the output of its own rows in registers. v arrives while q k^T is computed, and the next k
+// while the weights are applied.
+#include "attention/softmax.cuh"
+#include "attention/warp_product.cuh"
+
+namespace te {
+
+template <class T>
+struct ForwardArgs {
+  Heads<T> q, k, v;
+  ForwardResults<T> results;
+  Schedule schedule;
+  ScoreArgs scores;
+};
+
+template <class Cfg, class T = typename Cfg::Element>
+__global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
+    attention_forward(const __grid_constant__ ForwardArgs<T> args) {
+  constexpr int kKeys = Cfg::kKeyTile, kWarpRows = Cfg::kQueryTile / (Cfg::kThreads / kWarpSize);
+  constexpr int kFragments = kWarpRows / kFragmentRows;
+  struct Shared {
+    Tile<T, Cfg::kQueryTile, Cfg::kWidth> q;
+    Tile<T, kKeys, Cfg::kWidth> k;
+    Tile<T, kKeys, Cfg::kValueWidth> v;
+  };
+  static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
+  auto& shared = *static_cast<Shared*>(ptx::shared_memory());
+  ptx::await_prior_grid();
+  ptx::admit_next_grid();
+  if constexpr (Cfg::kDrops) save_state(args.scores.dropout);
+
+  const Work work = Scheduler<Cfg, false>(args.schedule).work(blockIdx.x);
+  if (work.tile < 0) return;
+  const int query = work.tile * Cfg::kQueryTile, row = threadIdx.x / kWarpSize * kWarpRows;
+  const Mask mask(args.scores.window, work);
+  const Scores<Cfg> scores(args.scores, mask, work.sequence, work.head);
+  const Tiles tiles = mask.keys_seen<kKeys>(query, Cfg::kQueryTile);
+  const auto keys_of = [&, head = work.head / args.scores.group](const Heads<T>& heads, int tile) {
+    return heads.rows(work.sequence, work.keys, head, tile * kKeys);
+  };
+
+  if (tiles.count) {
+    shared.q.template request<Cfg::kDim, Cfg>(
+        args.q.rows(work.sequence, work.queries, work.head, query));
+    shared.k.template request<Cfg::kDim, Cfg>(keys_of(args.k, tiles.last()));
+  }
+  Fragment<Cfg::kValueWidth> o[kFragments]{};
+  OnlineSoftmax<Cfg> softmax[kFragments];
+  for (int tile = tiles.last(); tile >= tiles.first; --tile) {
+    await_tiles();
+    shared.v.template request<Cfg::kValueDim, Cfg>(keys_of(args.v, tile));
+    Fragment<kKeys> s[kFragments]{};
+    warp_product<Cfg::kDim, true>(s, rows_of(shared.q, row), shared.k);
+
+    await_tiles();
+    if (tile > tiles.first) shared.k.template request<Cfg::kDim, Cfg>(keys_of(args.k, tile - 1));
+    Factor<T, kKeys> p[kFragments];
+    TE_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      softmax[m].weigh(s[m], scores, {query + row + m * kFragmentRows, tile * kKeys});
+      softmax[m].rescale(o[m]);
+      p[m] = to_factor<T>(s[m]);
+    }
+    warp_product<kKeys, false>(o, registers_of(p), shared.v);
+  }
+  TE_UNROLL
+  for (int m = 0; m < kFragments; ++m) {
+    softmax[m].finish(o[m], scores.gain(), args.results, work, query + row + m * kFragmentRows);
+  }
+}
+
+}  // namespace te

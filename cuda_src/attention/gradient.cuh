@@ -1,0 +1,75 @@
+// The backward pass's work on scores, for 16 keys by a tile of queries:
+//
+//   p = exp(s - lse)      ds = p (dp - delta)      where dp = do v^T and delta = the sum of do o
+#pragma once
+
+#include "attention/epilogue.cuh"
+#include "attention/query_sums.cuh"
+#include "attention/scores.cuh"
+
+namespace te {
+
+template <class Cfg, class T = typename Cfg::Element>
+struct BackwardResults {
+  Heads<T> dk, dv;
+  QuerySums<Cfg> queries;
+};
+
+// A thread's columns come in adjacent pairs.
+TE_DEVICE float of_column(const float* values, int i) {
+  return Pack<float, 2>::load(values + Fragment<kStep>::col(i - i % 2))[i % 2];
+}
+
+// Turns k q^T into the weights, before dropout.
+template <class Cfg, int kCols>
+TE_DEVICE void recompute_weights(Fragment<kCols>& s, const float* lse, const Scores<Cfg>& scores,
+                                 Corner<true> at) {
+  scores.prepare(s, at);
+  const float factor = scores.factor();
+  s.each([&](float& v, int, int i) { v = ptx::exp2(fmaf(v, factor, -of_column(lse, i))); });
+}
+
+// Turns dp into ds, and applies dropout to p.
+template <class Cfg, int kCols>
+TE_DEVICE void differentiate(Fragment<kCols>& p, Fragment<kCols>& dp, const float* delta,
+                             const Scores<Cfg>& scores, Corner<true> at) {
+  scores.template each_kept<kCols>(at, [&](int half, int i, bool kept) {
+    float &weight = p.at(half, i), &gradient = dp.at(half, i);
+    gradient = weight * fmaf(kept ? gradient : 0, scores.gain(), -of_column(delta, i));
+    if (!kept) weight = 0;
+  });
+}
+
+// The order in which a tile of keys meets queries: head by head of its group, and from the last
+// tile to the first. So the tiles of keys before it reach each one no later than it does.
+template <class Cfg>
+struct Visit {
+  int head, tile;
+
+  static TE_DEVICE Tiles tiles(const Mask& mask, const Work& work) {
+    return mask.queries_seeing<Cfg::kQueryTile>(work.tile * Cfg::kKeyTile, Cfg::kKeyTile);
+  }
+
+  TE_DEVICE Visit next(const Tiles& tiles) const {
+    return tile > tiles.first ? Visit{head, tile - 1} : Visit{head + 1, tiles.last()};
+  }
+
+  // How many tiles of keys add to these queries' gradient before this one.
+  TE_DEVICE int rank(const Mask& mask, const Work& work) const {
+    return work.tile - mask.keys_seen<Cfg::kKeyTile>(tile * Cfg::kQueryTile, Cfg::kQueryTile).first;
+  }
+};
+
+// Writes 16 rows of dk and dv, from the columns of `slice` on.
+template <class Cfg, int kCols, int kValueCols>
+TE_DEVICE void store_key_gradients(const BackwardResults<Cfg>& results, const ScoreArgs& args,
+                                   const Work& work, int key, int slice, const Fragment<kCols>& dk,
+                                   const Fragment<kValueCols>& dv) {
+  const float gain = Scores<Cfg>::gain(args);
+  store_rows<Cfg::kDim>(results.dk.rows(work.sequence, work.keys, work.head, key), slice * kCols,
+                        dk, {args.scale, args.scale});
+  store_rows<Cfg::kValueDim>(results.dv.rows(work.sequence, work.keys, work.head, key),
+                             slice * kValueCols, dv, {gain, gain});
+}
+
+}  // namespace te

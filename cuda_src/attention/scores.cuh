@@ -1,0 +1,59 @@
+// All that happens to q k^T before the softmax, and the dropout after it, for one query head.
+#pragma once
+
+#include "attention/bias.cuh"
+#include "attention/dropout.cuh"
+#include "attention/mask.cuh"
+
+namespace te {
+
+struct ScoreArgs {
+  int heads, group;  // of queries: in all, and for each head of keys
+  float scale;
+  Window window;
+  BiasArgs bias;
+  DropoutArgs dropout;
+};
+
+template <class Cfg>
+class Scores {
+  // Otherwise the scale is left to the multiply-add that comes before each exponential.
+  static constexpr bool kScalesEarly = Cfg::kBiased || Cfg::kAlibi || !Cfg::kPositiveScale;
+
+ public:
+  TE_DEVICE Scores(const ScoreArgs& args, const Mask& mask, int sequence, int head)
+      : args_(args), mask_(mask), sequence_(sequence), head_(head) {}
+
+  // Prepared scores times this positive factor are the base-2 logarithms of the weights.
+  TE_DEVICE float factor() const { return kScalesEarly ? 1 : args_.scale * kLog2E; }
+
+  template <bool kRowsAreKeys, int kCols>
+  TE_DEVICE void prepare(Fragment<kCols>& s, Corner<kRowsAreKeys> at) const {
+    if constexpr (kScalesEarly) s = {s * (args_.scale * kLog2E)};
+    if constexpr (Cfg::kBiased) add_bias<typename Cfg::Bias>(s, at, args_.bias, sequence_, head_);
+    if constexpr (Cfg::kAlibi) add_alibi(s, at, alibi_slope(head_, args_.heads), mask_.diagonal);
+    mask_.apply(s, at);
+  }
+
+  // Calls visit(half, i, kept) for each of this thread's elements.
+  template <int kCols, bool kRowsAreKeys, class F>
+  TE_DEVICE void each_kept(Corner<kRowsAreKeys> at, F visit) const {
+    if constexpr (Cfg::kDrops) {
+      draw_dropout<kCols>(args_.dropout, sequence_ * args_.heads + head_, at, visit);
+    } else {
+      TE_UNROLL
+      for (int v = 0; v < kCols / 2; ++v) visit(v / 2 % 2, v / 4 * 2 + v % 2, true);
+    }
+  }
+
+  // What kept weights are multiplied by. It is applied to sums, not to each weight.
+  static TE_DEVICE float gain(const ScoreArgs& args) { return Cfg::kDrops ? args.dropout.gain : 1; }
+  TE_DEVICE float gain() const { return gain(args_); }
+
+ private:
+  const ScoreArgs& args_;
+  const Mask& mask_;
+  const int sequence_, head_;
+};
+
+}  // namespace te

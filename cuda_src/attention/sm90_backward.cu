@@ -1,0 +1,215 @@
+// Attention's gradients on Hopper. A block stays on its SM and takes tile after tile of 128 keys
+// past the queries that see them. Each of two consumers keeps dk and dv of 64 keys in registers.
+//
+// dq needs the ds of both, so it is computed a step late, half by each. The consumers so never wait
+// for each other, and one's products run while the other works on its scores.
+#include "attention/gradient.cuh"
+#include "attention/sm90_pipeline.cuh"
+
+namespace te {
+
+template <class Cfg>
+struct Sm90BackwardArgs {
+  HeadsMap q, k, v, d_o;
+  BackwardResults<Cfg> results;
+  Schedule schedule;
+  ScoreArgs scores;
+};
+
+// Has TMA add a warp's shares of dq to their pieces, from a buffer of the warp's own.
+template <class Cfg>
+class ShareAdder {
+ public:
+  TE_DEVICE ShareAdder(const QuerySums<Cfg>& sums, Piece<Cfg::kRun>& buffer)
+      : sums_(sums), buffer_(buffer) {}
+
+  TE_DEVICE void add(i64 piece, const Fragment<kPieceCols>& dq, int rank) {
+    settle();
+    ptx::sync_warp();
+    buffer_.store(dq);
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    if (lane_index() > 0) return;
+    if constexpr (Cfg::kDeterministic) {
+      held_ = sums_.shares + piece;
+      rank_ = rank;
+      await_rank(held_, rank);
+      ptx::fence_async_proxy_global();
+    }
+    ptx::tma_add_run(sums_.pieces[piece].run[0][0], buffer_.run[0][0], sizeof(buffer_));
+    ptx::tma_store_commit();
+  }
+
+  // Frees the buffer, and lets the next tile of keys have the last piece.
+  TE_DEVICE void settle() {
+    if constexpr (!Cfg::kDeterministic) {
+      ptx::tma_store_await_read();
+    } else if (held_) {
+      ptx::tma_store_await();
+      ptx::fence_async_proxy_global();
+      ptx::store_release(held_, rank_ + 1);
+      held_ = nullptr;
+    }
+  }
+
+ private:
+  const QuerySums<Cfg>& sums_;
+  Piece<Cfg::kRun>& buffer_;
+  int* held_ = nullptr;
+  int rank_ = 0;
+};
+
+// A block's shared memory, and what its two roles do with it.
+template <class Cfg, class T = typename Cfg::Element>
+class Sm90Backward {
+  using Args = Sm90BackwardArgs<Cfg>;
+  using Sums = QuerySums<Cfg>;
+  static constexpr int kQueries = Cfg::kQueryTile, kKeys = Cfg::kKeyTile, kWarps = 8;
+  static_assert(kKeys == 2 * kGroupRows && Sums::kPieces == kWarps);
+
+ public:
+  TE_DEVICE void init() {
+    key_ring_.init(1, kWarps);
+    query_ring_.init(1, kWarps);
+    ds_ring_.init(kWarps, kWarps);
+  }
+
+  TE_DEVICE void produce(const Args& args) {
+    const Sums& sums = args.results.queries;
+    for (u32 key_use = 0, use = 0;; ++key_use) {
+      const Work work = Scheduler<Cfg, true>(args.schedule).next();
+      key_ring_.await_empty(key_use);
+      work_ = work;
+      u64* const arrived = key_ring_.expect(key_use, work.tile < 0 ? 0 : sizeof(k_) + sizeof(v_));
+      if (work.tile < 0) return;
+      args.k.load(k_, work.sequence, work.keys, work.head, work.tile, arrived);
+      args.v.load(v_, work.sequence, work.keys, work.head, work.tile, arrived);
+
+      const Tiles tiles = Visit<Cfg>::tiles(Mask(args.scores.window, work), work);
+      Visit<Cfg> visit{work.head * args.scores.group, tiles.last()};
+      for (const u32 end = use + tiles.count * args.scores.group; use != end; ++use) {
+        const int stage = query_ring_.stage(use);
+        query_ring_.await_empty(use);
+        u64* const full =
+            query_ring_.expect(use, sizeof(q_[0]) + sizeof(do_[0]) + sizeof(statistics_[0]));
+        args.q.load(q_[stage], work.sequence, work.queries, visit.head, visit.tile, full);
+        args.d_o.load(do_[stage], work.sequence, work.queries, visit.head, visit.tile, full);
+        ptx::tma_load_run(statistics_ + stage,
+                          sums.statistics + sums.index(work, visit.head, visit.tile),
+                          sizeof(statistics_[0]), full);
+        visit = visit.next(tiles);
+      }
+    }
+  }
+
+  TE_DEVICE void consume(const Args& args, int group) {
+    const Sums& sums = args.results.queries;
+    const int warp = ptx::uniform(threadIdx.x / kWarpSize - 4);
+    // This consumer's 64 x 64 of dq.
+    const int dq_down = group / Sums::kAcross, dq_across = group % Sums::kAcross;
+    const int piece = (dq_down * 4 + warp % 4) * Sums::kAcross + dq_across;
+    ShareAdder<Cfg> adder(sums, shares_[warp]);
+
+    for (u32 key_use = 0, use = 0;; ++key_use) {
+      key_ring_.await_full(key_use);
+      const Work work = read_work(work_);
+      if (work.tile < 0) return;
+      const int key = work.tile * kKeys + warp * kFragmentRows;
+      const Mask mask(args.scores.window, work);
+      const Tiles tiles = Visit<Cfg>::tiles(mask, work);
+
+      Fragment<Cfg::kWidth> dk{};
+      Fragment<Cfg::kValueWidth> dv{};
+      Factor<T, kQueries> p, ds;
+      const auto find_gradient = [&](Visit<Cfg> visit) {
+        const int stage = query_ring_.stage(use);
+        const Scores<Cfg> scores(args.scores, mask, work.sequence, visit.head);
+        const Corner<true> at{visit.tile * kQueries, key};
+        Fragment<kQueries> s, dp;
+        query_ring_.await_full(use);
+        start_product<T, Cfg::kDim, false>(s, along(k_, group * kGroupRows), along(q_[stage]));
+        start_product<T, Cfg::kValueDim, false>(dp, along(v_, group * kGroupRows),
+                                                along(do_[stage]));
+        await_products<1>(s);
+        recompute_weights(s, statistics_[stage].lse, scores, at);
+        await_products<0>(dp);
+        differentiate(s, dp, statistics_[stage].delta, scores, at);
+        p = to_factor<T>(s);
+        ds = to_factor<T>(dp);
+        ds_ring_.await_empty(use);
+        ds_[ds_ring_.stage(use)].store(warp * kFragmentRows, ds);
+        ptx::fence_async_proxy();
+        ds_ring_.fill(use);
+      };
+      const auto start_keys = [&] {
+        start_product<T, kQueries, true>(dv, p, down(do_[query_ring_.stage(use)]));
+        start_product<T, kQueries, true>(dk, ds, down(q_[query_ring_.stage(use)]));
+      };
+      const auto end_keys = [&] {
+        await_products<0>(dv, dk, p, ds);
+        query_ring_.release(use++);
+      };
+      const auto start_queries = [&](Fragment<kPieceCols>& dq) {
+        ds_ring_.await_full(use - 1);
+        start_product<T, kKeys, false>(dq, down(ds_[ds_ring_.stage(use - 1)], dq_down),
+                                       down(k_, dq_across));
+      };
+      const auto end_queries = [&](const Fragment<kPieceCols>& dq, Visit<Cfg> visit) {
+        ds_ring_.release(use - 1);
+        adder.add(sums.index(work, visit.head, visit.tile) * Sums::kPieces + piece, dq,
+                  visit.rank(mask, work));
+      };
+
+      if (tiles.count) {
+        Visit<Cfg> last{work.head * args.scores.group, tiles.last()};
+        find_gradient(last);
+        start_keys();
+        end_keys();
+        for (int left = tiles.count * args.scores.group - 1; left > 0; --left) {
+          const Visit<Cfg> visit = last.next(tiles);
+          find_gradient(visit);
+          Fragment<kPieceCols> dq;
+          start_queries(dq);
+          start_keys();
+          await_products<2>(dq);
+          end_queries(dq, last);
+          end_keys();
+          last = visit;
+        }
+        Fragment<kPieceCols> dq;
+        start_queries(dq);
+        await_products<0>(dq);
+        key_ring_.release(key_use);
+        end_queries(dq, last);
+      } else {
+        key_ring_.release(key_use);
+      }
+      store_key_gradients(args.results, args.scores, work, key, 0, dk, dv);
+      adder.settle();
+    }
+  }
+
+ private:
+  Tile<T, kKeys, Cfg::kWidth> k_;
+  Tile<T, kKeys, Cfg::kValueWidth> v_;
+  Tile<T, kQueries, Cfg::kWidth> q_[Cfg::kStages];
+  Tile<T, kQueries, Cfg::kValueWidth> do_[Cfg::kStages];
+  Tile<T, kKeys, kQueries> ds_[Cfg::kOuterStages];
+  Piece<Cfg::kRun> shares_[kWarps];
+  Statistics<kQueries> statistics_[Cfg::kStages];
+  Ring<1> key_ring_;
+  Ring<Cfg::kStages> query_ring_;
+  Ring<Cfg::kOuterStages> ds_ring_;
+  Work work_;  // comes with k and v
+};
+
+template <class Cfg>
+__global__ void __launch_bounds__(Cfg::kThreads, 1)
+    attention_sm90_backward(const __grid_constant__ Sm90BackwardArgs<Cfg> args) {
+  static_assert(sizeof(Sm90Backward<Cfg>) <= Cfg::kSharedBytes);
+  auto& block = *static_cast<Sm90Backward<Cfg>*>(ptx::shared_memory());
+  specialize<Cfg>([&] { block.init(); }, [&] { block.produce(args); },
+                  [&](int group) { block.consume(args, group); });
+}
+
+}  // namespace te

@@ -1,0 +1,175 @@
+// Attention on Hopper. A block stays on its SM and takes tile after tile of queries, 64 rows to
+// each consumer. The softmax is hidden behind the products twice over: a consumer weighs one tile
+// of keys while the last one's product with v runs, and consumers take turns at the tensor cores.
+#include "attention/sm90_pipeline.cuh"
+#include "attention/softmax.cuh"
+
+namespace te {
+
+template <class T>
+struct Sm90ForwardArgs {
+  HeadsMap q, k, v;
+  ForwardResults<T> results;
+  Schedule schedule;
+  ScoreArgs scores;
+};
+
+// Goes round the consumers, so that one starts its products as the others run their softmax.
+template <int kConsumers, bool kEnforced>
+class Turn {
+ public:
+  TE_DEVICE explicit Turn(int group) : group_(group) {
+    if (group == kConsumers - 1) pass();
+  }
+  TE_DEVICE ~Turn() {
+    if (group_ == 0) await();
+  }
+
+  TE_DEVICE void await() const {
+    if constexpr (kEnforced) ptx::sync_threads(1 + group_, 2 * kGroupThreads);
+  }
+  TE_DEVICE void pass() const {
+    const int next = group_ + 1 == kConsumers ? 0 : group_ + 1;
+    if constexpr (kEnforced) ptx::arrive_threads(1 + next, 2 * kGroupThreads);
+  }
+
+ private:
+  const int group_;
+};
+
+// A block's shared memory, and what its two roles do with it.
+template <class Cfg, class T = typename Cfg::Element>
+class Sm90Forward {
+  using Args = Sm90ForwardArgs<T>;
+  static constexpr int kKeys = Cfg::kKeyTile, kConsumers = Cfg::kQueryTile / kGroupRows;
+
+ public:
+  TE_DEVICE void init() {
+    q_ring_.init(1, 4 * kConsumers);
+    k_ring_.init(1, 4 * kConsumers);
+    v_ring_.init(1, 4 * kConsumers);
+  }
+
+  TE_DEVICE void produce(const Args& args) {
+    for (u32 q_use = 0, use = 0;; ++q_use) {
+      const Work work = Scheduler<Cfg, false>(args.schedule).next();
+      q_ring_.await_empty(q_use);
+      work_[q_ring_.stage(q_use)] = work;
+      u64* const arrived = q_ring_.expect(q_use, work.tile < 0 ? 0 : sizeof(q_[0]));
+      if (work.tile < 0) return;
+      args.q.load(q_[q_ring_.stage(q_use)], work.sequence, work.queries, work.head, work.tile,
+                  arrived);
+
+      const Tiles tiles = tiles_of(Mask(args.scores.window, work), work);
+      const int head = work.head / args.scores.group;
+      const auto load = [&](const HeadsMap& map, auto& ring, auto& stages, u32 use, int tile) {
+        ring.await_empty(use);
+        auto& target = stages[ring.stage(use)];
+        map.load(target, work.sequence, work.keys, head, tile, ring.expect(use, sizeof(target)));
+      };
+      // k is needed a step before v.
+      for (int i = 0; i <= tiles.count; ++i) {
+        if (i < tiles.count) load(args.k, k_ring_, k_, use + i, tiles.last() - i);
+        if (i > 0) load(args.v, v_ring_, v_, use + i - 1, tiles.last() - i + 1);
+      }
+      use += tiles.count;
+    }
+  }
+
+  TE_DEVICE void consume(const Args& args, int group) {
+    const Turn<kConsumers, Cfg::kTakesTurns> turn(group);
+    const int row = ptx::uniform(threadIdx.x / kWarpSize - 4) * kFragmentRows;
+    for (u32 q_use = 0, use = 0;; ++q_use) {
+      q_ring_.await_full(q_use);
+      const Work work = read_work(work_[q_ring_.stage(q_use)]);
+      if (work.tile < 0) return;
+      const int query = work.tile * Cfg::kQueryTile + row;
+      const Mask mask(args.scores.window, work);
+      const Scores<Cfg> scores(args.scores, mask, work.sequence, work.head);
+      const Tiles tiles = tiles_of(mask, work);
+
+      auto q = take_queries(q_use, group, row);
+      Fragment<Cfg::kValueWidth> o{};
+      Fragment<kKeys> s;
+      Factor<T, kKeys> p;
+      OnlineSoftmax<Cfg> softmax;
+      const auto start_scores = [&] {
+        start_product<T, Cfg::kDim, false>(s, q, along(k_[k_ring_.stage(use)]));
+      };
+      const auto start_values = [&](u32 use) {
+        v_ring_.await_full(use);
+        start_product<T, kKeys, true>(o, p, down(v_[v_ring_.stage(use)]));
+      };
+
+      if (tiles.count) {
+        k_ring_.await_full(use);
+        start_scores();
+        await_products<0>(s);
+        k_ring_.release(use);
+        softmax.weigh(s, scores, {query, tiles.last() * kKeys});
+        p = to_factor<T>(s);
+        for (int tile = tiles.last() - 1; tile >= tiles.first; --tile) {
+          k_ring_.await_full(++use);
+          turn.await();
+          start_scores();
+          start_values(use - 1);
+          turn.pass();
+          await_products<1>(s);
+          k_ring_.release(use);
+          softmax.weigh(s, scores, {query, tile * kKeys});
+          await_products<0>(o, p);
+          v_ring_.release(use - 1);
+          softmax.rescale(o);
+          p = to_factor<T>(s);
+        }
+      }
+      if constexpr (!Cfg::kKeepsQueries) q_ring_.release(q_use);
+      if (tiles.count) {
+        start_values(use);
+        await_products<0>(o, p);
+        v_ring_.release(use++);
+      }
+      softmax.finish(o, scores.gain(), args.results, work, query);
+    }
+  }
+
+ private:
+  static TE_DEVICE Tiles tiles_of(const Mask& mask, const Work& work) {
+    return mask.keys_seen<kKeys>(work.tile * Cfg::kQueryTile, Cfg::kQueryTile);
+  }
+
+  // In registers, they spare shared memory a read for each tile, and free their stage at once.
+  TE_DEVICE auto take_queries(u32 use, int group, int row) {
+    const auto& tile = q_[q_ring_.stage(use)];
+    if constexpr (Cfg::kKeepsQueries) {
+      const auto rows = tile.template factor<ceil_div(Cfg::kDim, kStep) * kStep>(row);
+      ptx::fence_async_proxy();
+      q_ring_.release(use);
+      return rows;
+    } else {
+      return along(tile, group * kGroupRows);
+    }
+  }
+
+  Tile<T, Cfg::kQueryTile, Cfg::kWidth> q_[Cfg::kOuterStages];
+  Tile<T, kKeys, Cfg::kWidth> k_[Cfg::kStages];
+  Tile<T, kKeys, Cfg::kValueWidth> v_[Cfg::kStages];
+  Ring<Cfg::kOuterStages> q_ring_;
+  Ring<Cfg::kStages> k_ring_, v_ring_;
+  Work work_[Cfg::kOuterStages];  // comes with q
+};
+
+template <class Cfg>
+__global__ void __launch_bounds__(Cfg::kThreads, 1)
+    attention_sm90_forward(const __grid_constant__ Sm90ForwardArgs<typename Cfg::Element> args) {
+  static_assert(sizeof(Sm90Forward<Cfg>) <= Cfg::kSharedBytes);
+  auto& block = *static_cast<Sm90Forward<Cfg>*>(ptx::shared_memory());
+  specialize<Cfg>([&] { block.init(); },
+                  [&] {
+                    if constexpr (Cfg::kDrops) save_state(args.scores.dropout);
+                    block.produce(args);
+                  },
+                  [&](int group) { block.consume(args, group); });
+}
+
+}  // namespace te

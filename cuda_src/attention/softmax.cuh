@@ -1,0 +1,79 @@
+// The softmax of 16 queries, taken one tile of keys at a time.
+#pragma once
+
+#include "attention/epilogue.cuh"
+#include "attention/scores.cuh"
+
+namespace te {
+
+template <class T>
+struct ForwardResults {
+  Heads<T> o;
+  Heads<float> lse;
+};
+
+template <class Cfg>
+class OnlineSoftmax {
+  // Weights are relative to `top_`, which follows a row's maximum only once that has left it this
+  // many powers of two behind. So after the first tile the output is seldom rescaled.
+  static constexpr float kSlack = 8;
+
+ public:
+  // Turns q k^T into weights. `rescale` must follow, before their product with v is added.
+  template <int kCols>
+  TE_DEVICE void weigh(Fragment<kCols>& s, const Scores<Cfg>& scores, Corner<false> at) {
+    scores.prepare(s, at);
+    const float factor = scores.factor();
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float peak = across_quad(fold_row(s, half, Max()), Max()) * factor;
+      const float top = peak > top_[half] + kSlack ? peak : top_[half];
+      decay_[half] = ptx::exp2(top_[half] - top);
+      top_[half] = top;
+    }
+    s.each([&](float& v, int half, int) { v = ptx::exp2(fmaf(v, factor, -top_[half])); });
+    sum_ =
+        sum_.of([&](int half) { return fmaf(sum_[half], decay_[half], fold_row(s, half, Sum())); });
+    scores.template each_kept<kCols>(at, [&](int half, int i, bool kept) {
+      if (!kept) s.at(half, i) = 0;
+    });
+  }
+
+  template <int kCols>
+  TE_DEVICE void rescale(Fragment<kCols>& o) const {
+    if (!ptx::warp_any(fminf(decay_[0], decay_[1]) < 1)) return;
+    o.each([&](float& v, int half, int) { v *= decay_[half]; });
+  }
+
+  // A row that has seen nothing gets zeros, and a log-sum-exp of -infinity.
+  template <class T, int kCols>
+  TE_DEVICE void finish(const Fragment<kCols>& o, float gain, const ForwardResults<T>& results,
+                        const Work& work, int query) const {
+    const auto lse = results.lse.rows(work.sequence, work.queries, work.head, query);
+    const auto factor = Floats<2>::of([&](int half) {
+      const float sum = across_quad(sum_[half], Sum());
+      if (const int row = o.row(half); lane_index() % 4 == 0 && row < lse.count) {
+        lse.first[row * lse.stride] = (top_[half] + ptx::log2(sum)) * (1 / kLog2E);
+      }
+      return sum == 0 ? 0 : gain * ptx::reciprocal(sum);
+    });
+    const auto rows = results.o.rows(work.sequence, work.queries, work.head, query);
+    store_rows<Cfg::kValueDim>(rows, 0, o, factor);
+  }
+
+ private:
+  // Over this thread's part of a row, in two chains so that neither waits for its own results.
+  template <int kCols, class Op>
+  static TE_DEVICE float fold_row(const Fragment<kCols>& s, int half, Op op) {
+    Floats<2> chain{s.at(half, 0), s.at(half, 1)};
+    TE_UNROLL
+    for (int i = 2; i < s.kPerRow; ++i) chain[i % 2] = op(chain[i % 2], s.at(half, i));
+    return chain.fold(op);
+  }
+
+  // Finite, so that a hidden score has the weight 0 even when it comes first.
+  Floats<2> top_{-Format<float>::kMax, -Format<float>::kMax};
+  Floats<2> sum_{}, decay_;
+};
+
+}  // namespace te

@@ -1,0 +1,53 @@
+// p and ds by mma.sync, for backward.cu and dbias.cu. Each warp has 16 of the block's keys.
+#pragma once
+
+#include "attention/gradient.cuh"
+#include "attention/warp_product.cuh"
+
+namespace te {
+
+template <class T>
+struct BackwardInputs {
+  Heads<T> q, k, v, d_o;
+};
+
+template <class Cfg, class T = typename Cfg::Element>
+struct KeyTiles {
+  Tile<T, Cfg::kKeyTile, Cfg::kWidth> k;
+  Tile<T, Cfg::kKeyTile, Cfg::kValueWidth> v;
+
+  TE_DEVICE void request(const BackwardInputs<T>& in, int sequence, const Span& span, int head,
+                         int key) {
+    k.template request<Cfg::kDim, Cfg>(in.k.rows(sequence, span, head, key));
+    v.template request<Cfg::kValueDim, Cfg>(in.v.rows(sequence, span, head, key));
+  }
+};
+
+template <class Cfg, class T = typename Cfg::Element>
+struct QueryTiles {
+  Tile<T, Cfg::kQueryTile, Cfg::kWidth> q;
+  Tile<T, Cfg::kQueryTile, Cfg::kValueWidth> d_o;
+
+  TE_DEVICE void request(const BackwardInputs<T>& in, int sequence, const Span& span, int head,
+                         int query) {
+    q.template request<Cfg::kDim, Cfg>(in.q.rows(sequence, span, head, query));
+    d_o.template request<Cfg::kValueDim, Cfg>(in.d_o.rows(sequence, span, head, query));
+  }
+};
+
+template <class Cfg>
+struct WarpGradient {
+  Fragment<Cfg::kQueryTile> p[1]{}, ds[1]{};
+
+  TE_DEVICE WarpGradient(const KeyTiles<Cfg>& keys, const QueryTiles<Cfg>& queries,
+                         const Statistics<Cfg::kQueryTile>& statistics, const Scores<Cfg>& scores,
+                         int query, int key) {
+    const int row = threadIdx.x / kWarpSize * kFragmentRows;
+    warp_product<Cfg::kDim, true>(p, rows_of(keys.k, row), queries.q);
+    recompute_weights(p[0], statistics.lse, scores, {query, key + row});
+    warp_product<Cfg::kValueDim, true>(ds, rows_of(keys.v, row), queries.d_o);
+    differentiate(p[0], ds[0], statistics.delta, scores, {query, key + row});
+  }
+};
+
+}  // namespace te

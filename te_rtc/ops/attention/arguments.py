@@ -1,0 +1,72 @@
+"""A problem's parts as the structs of cuda_src/attention."""
+
+from te_rtc.core.plan import Argument, Scalar, TensorMap, f32, i32, i64
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import VECTOR_BYTES
+from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem
+
+_PANEL = 64  # columns of a box
+_UNBOUNDED = 2 * MAX_TOKENS  # further than any key is from any query's diagonal
+
+
+def strides(heads: Heads) -> tuple[int, ...]:
+    """With 0 for an axis of one element, whose stride addresses nothing."""
+    return tuple(s * (n > 1) for n, s in zip(heads.shape, heads.strides, strict=True))
+
+
+def optional(problem: Problem, name: str) -> Pointer | None:
+    return Pointer(name) if name in problem.arrays else None
+
+
+def heads_argument(heads: Heads) -> Argument:
+    return heads.pointer, *map(i64, strides(heads))
+
+
+def map_argument(heads: Heads, rows: int) -> Argument:
+    """A HeadsMap, whose boxes have `rows` tokens."""
+    batch, token, head = (s * heads.dtype.size or VECTOR_BYTES for s in strides(heads)[:3])
+    tensor_map = TensorMap(
+        heads.pointer + -heads.tokens * token,
+        heads.dtype,
+        shape=(heads.shape[0], heads.heads, heads.tokens + 1, heads.tokens, heads.dim),
+        pitches=(batch, head, token, token),
+        box=(1, 1, 1, rows, _PANEL),
+        swizzled=True,
+    )
+    return tensor_map, i32(heads.tokens), i32(not heads.ragged)
+
+
+def lse_argument(problem: Problem) -> Argument:
+    steps = problem.arrays["lse"].strides
+    batch, head, token = (0, *reversed(steps)) if problem.q.ragged else steps
+    return Pointer("lse"), i64(batch), i64(token), i64(head), i64(0)
+
+
+def scores_argument(problem: Problem) -> Argument:
+    heads = problem.q.heads
+    window = (i32(_UNBOUNDED if n < 0 else min(n, _UNBOUNDED)) for n in problem.window)
+    threshold = min(round(problem.dropout * 2**32), 2**32 - 1)
+    return (
+        i32(heads),
+        i32(heads // max(problem.k.heads, 1)),
+        f32(problem.scale),
+        (*window, i32(problem.bottom_right)),
+        _bias_argument(problem),
+        (
+            optional(problem, "rng_state"),
+            optional(problem, "saved_rng_state"),
+            Scalar("I", threshold),
+            f32(1 / (1 - problem.dropout)),
+        ),
+    )
+
+
+def _bias_argument(problem: Problem) -> Argument:
+    bias = problem.bias
+    axes = list(zip(bias.shape, bias.strides, strict=True)) if bias else [(1, 0)] * 4
+    return (
+        optional(problem, "bias"),
+        *(i64(stride * (extent > 1)) for extent, stride in axes),
+        *(i32(_UNBOUNDED if extent == 1 else min(extent, _UNBOUNDED)) for extent, _ in axes[2:]),
+        f32(problem.scale if problem.scales_bias else 1),
+    )

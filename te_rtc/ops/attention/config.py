@@ -1,0 +1,46 @@
+"""The Cfg of each kernel in cuda_src/attention."""
+
+from dataclasses import dataclass
+
+from te_rtc.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class SequencesConfig:
+    threads: int = 256
+
+
+@dataclass(frozen=True)
+class ShapeConfig:
+    """All that backward_start.cu and backward_finish.cu read."""
+
+    element: DType
+    dim: int
+    value_dim: int
+    width: int  # the two head sizes, padded
+    value_width: int
+    query_tile: int
+    key_tile: int
+    aligned: bool  # whether every row of every input is whole, aligned vectors
+    run: int  # see Piece in query_sums.cuh
+
+
+@dataclass(frozen=True)
+class AttentionConfig(ShapeConfig):
+    """For the kernels that compute scores. Masks and lengths come at run time."""
+
+    bias: DType
+    biased: bool
+    alibi: bool
+    drops: bool
+    positive_scale: bool
+    deterministic: bool
+    threads: int
+    min_blocks: int
+    registers: int
+    stages: int
+    outer_stages: int
+    slices: int
+    takes_turns: bool
+    keeps_queries: bool
+    shared_bytes: int

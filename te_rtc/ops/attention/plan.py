@@ -1,0 +1,176 @@
+"""The launches of attention's two passes."""
+
+from dataclasses import fields, replace
+
+from te_rtc.core.dtypes import float32, int32
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.plan import Argument, Launch, Plan, Zero, f32, i32
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import Spec, ceil_div
+from te_rtc.ops.attention import tuning
+from te_rtc.ops.attention.arguments import (
+    heads_argument,
+    lse_argument,
+    map_argument,
+    scores_argument,
+)
+from te_rtc.ops.attention.config import AttentionConfig, ShapeConfig
+from te_rtc.ops.attention.paths import backward_path, forward_path, is_aligned
+from te_rtc.ops.attention.problem import Gradients, Heads, Problem
+from te_rtc.ops.attention.schedule import Schedule
+from te_rtc.ops.attention.tuning import WARP, Job, Tuning
+
+_PIECE = 16 * 64  # floats
+
+
+def plan_forward(gpu: Gpu, problem: Problem) -> Plan:
+    q, k, v, o = problem.q, problem.k, problem.v, problem.o
+    hopper = forward_path(gpu, problem).name == "wgmma"
+    job = _job("sm90_forward" if hopper else "forward", problem, (q, k, v))
+    config = _configure(gpu, problem, job, tuning.choose(gpu, job))
+    schedule = Schedule(problem, config.query_tile, config.key_tile)
+    section = schedule.section(k, 2 * (k.dim + v.dim) * k.heads / max(q.heads, 1))
+    arguments = (
+        *_inputs(config, hopper, q, k, v),
+        (heads_argument(o), lse_argument(problem)),
+        schedule.argument(q.heads, section, draws=hopper),
+        scores_argument(problem),
+    )
+    items = max(schedule.query_slots * q.heads, 1)  # one block saves the generator's state
+    main = _launch(job.kernel, config, min(items, gpu.sms) if hopper else items, arguments)
+    return _prepare(schedule, o.pointer, Pointer("lse")) + main
+
+
+def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
+    q, k, v = problem.q, problem.k, problem.v
+    do, dq, dk, dv = gradients.do, gradients.dq, gradients.dk, gradients.dv
+    hopper = backward_path(gpu, problem, gradients).name == "wgmma"
+    job = _job("sm90_backward" if hopper else "backward", problem, (q, k, v, do))
+    config = _configure(gpu, problem, job, tuning.choose(gpu, job))
+    config = replace(config, deterministic=gradients.deterministic)
+    schedule = Schedule(problem, config.query_tile, config.key_tile)
+
+    tiles, pieces = schedule.query_slots * q.heads, config.query_tile * config.width // _PIECE
+    scratch = {
+        "statistics": Spec((tiles, 2, config.query_tile), float32),
+        "dq_sums": Spec((tiles, pieces, _PIECE), float32),
+    }
+    if gradients.deterministic:
+        scratch["dq_shares"] = Spec((tiles, pieces), int32)
+    shares = Pointer("dq_shares") if gradients.deterministic else None
+    sums = Pointer("statistics"), Pointer("dq_sums"), shares, i32(schedule.query_slots)
+
+    # The passes before and after take all heads of a token together, as they mostly lie.
+    shape = ShapeConfig(
+        **{field.name: getattr(config, field.name) for field in fields(ShapeConfig)}
+    )
+    by_queries = schedule.argument(q.heads, q.heads)
+    start = _small_launch(
+        "backward_start",
+        replace(shape, aligned=is_aligned(problem.o) and is_aligned(do)),
+        tiles,
+        4 * config.query_tile,
+        (heads_argument(problem.o), heads_argument(do), lse_argument(problem), sums, by_queries),
+    )
+    finish = _small_launch(
+        "backward_finish",
+        replace(shape, aligned=True),
+        tiles,
+        pieces * WARP,
+        (heads_argument(dq), sums, by_queries, f32(problem.scale)),
+    )
+
+    section = schedule.section(q, (6 * q.dim + 2 * v.dim) * q.heads / max(k.heads, 1))
+    inputs = _inputs(config, hopper, q, k, v, do)
+    arguments = (
+        inputs,
+        (heads_argument(dk), heads_argument(dv), sums),
+        schedule.argument(k.heads, section, draws=hopper or gradients.deterministic),
+        scores_argument(problem),
+    )
+    items = schedule.key_slots * k.heads * config.slices
+    main = _launch(job.kernel, config, min(items, gpu.sms) if hopper else items, arguments)
+    plan = _prepare(schedule, dq.pointer, dk.pointer, dv.pointer) + Plan((), scratch)
+    plan += start + main + finish
+    if problem.bias and "dbias" in problem.arrays:
+        job = replace(job, kernel="dbias")
+        own = _configure(gpu, problem, job, Tuning(config.query_tile, key_tile=64, warps=4))
+        batch, heads, queries, keys = problem.bias.shape
+        blocks = batch * heads * ceil_div(queries, own.query_tile) * ceil_div(keys, own.key_tile)
+        inputs = _inputs(own, False, q, k, v, do)
+        results = Pointer("dbias"), *map(i32, problem.bias.shape)
+        plan += _launch("dbias", own, blocks, (inputs, sums, by_queries, arguments[-1], *results))
+    return plan
+
+
+def _job(kernel: tuning.KernelName, problem: Problem, inputs: tuple[Heads, ...]) -> Job:
+    return Job(
+        kernel,
+        problem.q.dim,
+        problem.v.dim,
+        aligned=all(map(is_aligned, inputs)),
+        banded=problem.window != (-1, -1),
+        plain=not (problem.bias or problem.dropout),
+    )
+
+
+def _configure(gpu: Gpu, problem: Problem, job: Job, t: Tuning) -> AttentionConfig:
+    hopper = job.kernel.startswith("sm90")
+    threads, shared_bytes = (t.warps + 4 * hopper) * WARP, tuning.shared_bytes(job, t)
+    return AttentionConfig(
+        problem.q.dtype,
+        job.dim,
+        job.value_dim,
+        *tuning.widths(job),
+        t.query_tile,
+        t.key_tile,
+        aligned=job.aligned,
+        run=4 if hopper else 1,
+        bias=(problem.bias or problem.q).dtype,
+        biased=problem.bias is not None,
+        alibi=problem.alibi,
+        drops=problem.dropout > 0,
+        positive_scale=problem.scale >= 2**-126,  # and not 0 in float32
+        deterministic=False,
+        threads=threads,
+        min_blocks=gpu.resident_blocks(threads, t.registers, shared_bytes),
+        registers=t.registers,
+        stages=t.stages,
+        outer_stages=t.outer_stages,
+        slices=tuning.slices(job),
+        takes_turns=t.takes_turns,
+        keeps_queries=t.keeps_queries,
+        shared_bytes=shared_bytes,
+    )
+
+
+def _inputs(config: AttentionConfig, hopper: bool, *inputs: Heads) -> tuple[Argument, ...]:
+    """q, k, v and, in the backward pass, do."""
+    if not hopper:
+        return tuple(map(heads_argument, inputs))
+    rows = config.query_tile, config.key_tile, config.key_tile, config.query_tile
+    return tuple(map(map_argument, inputs, rows))
+
+
+def _prepare(schedule: Schedule, *results: Pointer) -> Plan:
+    """No kernel visits padding, so where there can be any, the results start as zeros."""
+    sizes = {p.buffer: schedule.problem.arrays[p.buffer].nbytes for p in results}
+    clear = (Zero(Pointer(name), size) for name, size in sizes.items() if size and schedule.padded)
+    return Plan(tuple(clear)) + schedule.plan()
+
+
+def _launch(name: str, config: AttentionConfig, blocks: int, args: tuple[Argument, ...]) -> Plan:
+    return _small_launch(name, config, blocks, config.threads, args, config.shared_bytes)
+
+
+def _small_launch(
+    name: str,
+    config: ShapeConfig,
+    blocks: int,
+    threads: int,
+    args: tuple[Argument, ...],
+    shared_bytes: int = 0,
+) -> Plan:
+    kernel = Kernel(f"attention/{name}.cu", f"attention_{name}", config)
+    return Plan((Launch(kernel, blocks, threads, args, shared_bytes),) if blocks else ())
