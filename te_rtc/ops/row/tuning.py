@@ -31,12 +31,18 @@ def choose(gpu: Gpu, job: RowJob) -> Tuning:
         tuning = Tuning(16 if job.cols <= 65536 else 32)
     elif job.kernel == "softmax_forward":
         # A causal row loads half as much, so it takes more rows in flight to fill the bus.
-        tuning = Tuning(registers=48 if job.causal and gpu.capability == 90 else 64)
+        tuning = Tuning(
+            registers=48 if job.causal and gpu.capability == 90 and job.cols > 4096 else 64
+        )
     elif job.cols > 20480:
         tuning = Tuning(40, turns=2)  # a cluster is slow to start
     elif any(matrix.dtype.size == 1 for matrix in job.others):
         # An FP8 result leaves the least time for each element, and has an amax to publish.
-        tuning = Tuning(32, 512) if narrow else Tuning(64, 256, registers=80)
+        tuning = (
+            Tuning(32, 512)
+            if narrow
+            else Tuning(64, 256, registers=80 if gpu.capability < 100 else 128)
+        )
     else:
         tuning = Tuning(40, most_lanes=512)  # 40, so that widths like 5120 fill their threads
     if job.vector == 4:
