@@ -26,9 +26,12 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
 
   put(ptx::warp_max(b));
   put_float(ptx::shuffle_xor(x, i / kWarpSize % kWarpSize));
+  put(ptx::warp_any(c % 64 == 0));
+  put(ptx::uniform(b));
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
   put_float(ptx::exp2(x));
+  put_float(ptx::log2(x));
   put_float(ptx::reciprocal(x));
   put_float(fmaxf(x, y));
   put_float(fminf(x, y));
@@ -50,6 +53,9 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   const u32 old = ptx::atomic_max(reinterpret_cast<int*>(next), b);
   next += args.count;
   put(old);
+  *next = a;
+  ptx::reduce_add(reinterpret_cast<float*>(next), y);
+  next += args.count;
 
   // And on words that all threads share.
   ptx::atomic_max(reinterpret_cast<int*>(args.totals), c);
@@ -71,7 +77,8 @@ struct RowsArgs {
   u32* y;
 };
 
-// y = x, of [3, kThreads, 4], with each row's vectors in reverse order.
+// y = x, of [3, kThreads, 4], with each row's vectors in reverse order. The last row's odd vectors
+// are left out, and read as zeros.
 template <class Cfg>
 __global__ void probe_copies(const __grid_constant__ RowsArgs args) {
   u32* staged = static_cast<u32*>(ptx::shared_memory());
@@ -83,7 +90,9 @@ __global__ void probe_copies(const __grid_constant__ RowsArgs args) {
   };
   ptx::await_prior_grid();
   for (int row = 0; row < 3; ++row) {
-    ptx::copy_async(staged + at(row, threadIdx.x), args.x + at(row, threadIdx.x));
+    const int i = at(row, threadIdx.x);
+    if (row < 2) ptx::copy_async(staged + i, args.x + i);
+    if (row == 2) ptx::copy_async_or_zero(staged + i, args.x + i, threadIdx.x % 2 == 0);
     if (row > 0) ptx::copy_async_commit();
   }
   ptx::copy_async_commit();  // the groups are rows 0 and 1, row 2, and nothing
@@ -92,6 +101,34 @@ __global__ void probe_copies(const __grid_constant__ RowsArgs args) {
   put(1);
   ptx::copy_async_await<1>();
   put(2);
+}
+
+struct RelayArgs {
+  const u32* x;  // [blocks, 32]
+  u32* y;        // the running sums of its rows, each reversed
+  u64* tickets;  // zero on entry, as is the next
+  int* rows_done;
+};
+
+// Each block draws a row. Its first warp hands that to the second, which waits for the row before.
+template <class Cfg>
+__global__ void probe_relay(const __grid_constant__ RelayArgs args) {
+  u32* staged = static_cast<u32*>(ptx::shared_memory());
+  const int lane = threadIdx.x % kWarpSize;
+  ptx::await_prior_grid();
+  if (threadIdx.x < kWarpSize) {
+    if (lane == 7) staged[kWarpSize] = ptx::atomic_add(args.tickets, 1);
+    ptx::sync_warp();
+    staged[lane] = args.x[staged[kWarpSize] * kWarpSize + lane];
+    ptx::arrive_threads(15, 2 * kWarpSize);
+    return;
+  }
+  ptx::sync_threads(15, 2 * kWarpSize);
+  const int row = staged[kWarpSize], at = row * kWarpSize + lane;
+  while (ptx::load_acquire(args.rows_done) < row) continue;
+  args.y[at] = staged[kWarpSize - 1 - lane] + (row ? args.y[at - kWarpSize] : 0);
+  ptx::sync_threads(1, kWarpSize);
+  if (lane == 0) ptx::store_release(args.rows_done, row + 1);
 }
 
 #if TE_HAS_CLUSTERS
@@ -119,6 +156,47 @@ __global__ void probe_cluster(const __grid_constant__ RowsArgs args) {
 #endif
 
 #if TE_HAS_TMA
+
+struct RunsArgs {
+  const float* x;  // [2, kThreads]
+  float* y;        // [2, kThreads], zero on entry: the sum of the rows, and a copy of that
+};
+
+// One thread loads each row and adds it to y, once all threads have let go of the row before.
+template <class Cfg>
+__global__ void probe_runs(const __grid_constant__ RunsArgs args) {
+  constexpr int kBytes = Cfg::kThreads * sizeof(float);
+  u64 *full = static_cast<u64*>(ptx::shared_memory()), *empty = full + 1;
+  float* run = reinterpret_cast<float*>(full + 2);
+  const bool leader = threadIdx.x == 0;
+  if (leader) {
+    ptx::mbarrier_init(full, 1);
+    ptx::mbarrier_init(empty, Cfg::kThreads);
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  ptx::await_prior_grid();
+
+  for (int row = 0; row < 2; ++row) {
+    if (leader) {
+      while (!ptx::mbarrier_try_wait(empty, row ^ 1)) continue;
+      ptx::mbarrier_arrive_expecting(full, kBytes);
+      for (int at = 0; at < Cfg::kThreads; at += Cfg::kThreads / 2) {
+        ptx::tma_load_run(run + at, args.x + row * Cfg::kThreads + at, kBytes / 2, full);
+      }
+    }
+    while (!ptx::mbarrier_try_wait(full, row)) continue;
+    if (leader) {
+      ptx::tma_add_run(args.y, run, kBytes);
+      ptx::tma_store_commit();
+      ptx::tma_store_await();
+      ptx::fence_async_proxy_global();
+    }
+    ptx::mbarrier_arrive(empty);
+  }
+  ptx::sync_block();
+  args.y[Cfg::kThreads + threadIdx.x] = args.y[threadIdx.x];
+}
 
 struct BoxArgs {
   TensorMap from, to;
