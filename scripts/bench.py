@@ -17,7 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from scripts.benchmarks import record, report
-from scripts.benchmarks.cases import FAMILIES, PEER_TITLES, Task, select
+from scripts.benchmarks.cases import FAMILIES, PEER_TITLES, Task, select, shares
 from scripts.marked import DOCS
 from scripts.yardstick.isolation import Failure, Steps, isolated
 
@@ -34,8 +34,10 @@ def list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
 
 
 def shapes(text: str) -> list[str]:
-    if not all(re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", shape) for shape in text.split(",")):
-        raise argparse.ArgumentTypeError(f"got {text!r}; use MxN, or MxNxK for gemm")
+    if not all(re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,3}", shape) for shape in text.split(",")):
+        raise argparse.ArgumentTypeError(
+            f"got {text!r}; use MxN, MxNxK for gemm, or BxSxHxD for attention"
+        )
     return text.split(",")
 
 
@@ -64,16 +66,16 @@ def measure(tasks: list[Task], peers: list[str], output: Path, seconds: float) -
     output.parent.mkdir(parents=True, exist_ok=True)
     rows: list[record.Row] = []
     failures: list[Failure] = []
-    missing: list[str] = []
+    missing: set[str] = set()
     with tempfile.TemporaryDirectory() as folder:
         shared = peers, Path(folder), start + 0.6 * seconds
-        count = min(MAX_WORKERS, len(tasks))
-        workers = {f"worker {i}": partial(work, tasks[i::count], *shared) for i in range(count)}
+        dealt = enumerate(shares(tasks, MAX_WORKERS))
+        workers = {f"worker {i}": partial(work, share, *shared) for i, share in dealt}
         for event in isolated(workers, seconds):
             if isinstance(event, Failure):
                 failures.append(event)
             elif event.name == "missing":
-                missing = event.value
+                missing.update(event.value)
             else:
                 if not rows:
                     print(f"Measuring, after {time.time() - start:.0f} s of compiling", flush=True)
@@ -89,7 +91,7 @@ def measure(tasks: list[Task], peers: list[str], output: Path, seconds: float) -
     for failure in failures:
         print(f"FAILED {failure.name}: {failure.reason}")
     if missing:
-        print(f"Peers that are not installed: {', '.join(missing)}")
+        print(f"Peers that are not installed: {', '.join(sorted(missing))}")
     print(f"{len(rows)} of {len(tasks)} rows in {time.time() - start:.0f} s, kept in {output}")
     return int(bool(failures) or len(rows) < len(tasks))
 

@@ -7,11 +7,19 @@ SHAPES = LARGEST, MIDDLE, _ = "16384x16384", "16384x4096", "4096x1024"
 RAGGED_WIDTH = "16384x4099"
 PEER_TITLES = {
     "te": "Transformer Engine",
-    "cudnn": "TE with cuDNN",
+    "cudnn": "cuDNN",
     "compile": "torch.compile",
     "liger": "Liger",
     "torch": "PyTorch",
+    "flash": "Flash",
+    "baseline": "Baseline",
 }
+WINDOW_KEYS = 1024
+# As many tokens as four sequences of 4096, and within 0.1% as many pairs of them.
+RAGGED_LENGTHS = (
+    *(290, 7001, 47, 401, 160, 2050, 1, 230, 333, 101),
+    *(3499, 64, 211, 257, 129, 1003, 90, 177, 190, 150),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,20 @@ class Family:
     shapes: tuple[str, ...] = SHAPES
     ragged: bool = False  # whether the rows at MIDDLE also time a shape that nothing divides
     fixed: bool = False  # whether it means nothing at other shapes
+    capability: int | None = None  # whose path te_rtc is held to
+
+
+def _attention(
+    peers: tuple[str, ...],
+    cases: tuple[str, ...] = ("fwd", "fwd_causal", "bwd", "bwd_causal"),
+    lengths: tuple[int, ...] = (1024, 4096, 16384),
+    *,
+    fixed: bool = False,
+    capability: int | None = None,
+) -> Family:
+    """Batch x tokens x heads x size, with 16384 tokens in a batch and 2048 values in a token."""
+    shapes = (f"{16384 // n}x{n}x{2048 // size}x{size}" for size in (64, 128) for n in lengths)
+    return Family(dict.fromkeys(cases, 0), peers, tuple(shapes), fixed=fixed, capability=capability)
 
 
 FAMILIES = {
@@ -74,6 +96,13 @@ FAMILIES = {
         ("98304x768", "16384x5120", "1024x65536", RAGGED_WIDTH),  # 2^26 elements or more
         fixed=True,
     ),
+    "attention": _attention(("cudnn", "flash")),
+    "attention_portable": _attention(("flash",), capability=80),
+    "attention_deterministic": _attention(("baseline",), ("bwd", "bwd_causal"), (4096,)),
+    "attention_window": _attention(
+        ("baseline",), ("fwd_causal", "bwd_causal"), (16384,), fixed=True
+    ),
+    "attention_ragged": _attention(("baseline",), lengths=(4096,), fixed=True),
 }
 
 
@@ -91,6 +120,20 @@ class Task:
 
     def __str__(self) -> str:
         return f"{self.family} {self.case} {self.shape}"
+
+    @property
+    def is_attention(self) -> bool:
+        return self.family.startswith("attention")
+
+    @property
+    def flops(self) -> float:
+        """0 where they are not the measure."""
+        if self.family == "gemm":
+            return 2 * prod(extents(self.shape))
+        if not self.is_attention or self.family == "attention_window":
+            return 0
+        forward = 4 * prod(extents(self.shape)) * extents(self.shape)[1]
+        return forward * (2.5 if "bwd" in self.case else 1) * (0.5 if "causal" in self.case else 1)
 
     @property
     def bytes_moved(self) -> float:
@@ -124,6 +167,16 @@ def select(
         known = dict.fromkeys(case for name in families for case in FAMILIES[name].cases)
         raise ValueError(
             f"no row has {', '.join(unused)}; the cases are {', '.join(known)}, and a shape is "
-            "MxN, or MxNxK for gemm"
+            "MxN, MxNxK for gemm, or BxSxHxD for attention"
         )
     return tasks
+
+
+def shares(tasks: list[Task], most: int) -> list[list[Task]]:
+    """`tasks`, dealt to workers. Attention is slow to compile, so its like rows stay together."""
+    groups: dict[object, list[Task]] = {}
+    for task in tasks:
+        key = (task.case, extents(task.shape)[-1]) if task.is_attention else task
+        groups.setdefault(key, []).append(task)
+    dealt, count = list(groups.values()), min(most, len(groups))
+    return [[task for group in dealt[i::count] for task in group] for i in range(count)]

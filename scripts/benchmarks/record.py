@@ -47,10 +47,11 @@ def ordered(rows: list[Row]) -> list[Row]:
     """As in FAMILIES, then from the largest shape down. Unknown cases go last, as they are."""
     cases = [(name, case) for name, family in FAMILIES.items() for case in family.cases]
 
-    def place(row: Row) -> tuple[int, int]:
+    def place(row: Row) -> tuple[int, ...]:
         if (row["family"], row["case"]) not in cases:
-            return len(cases), 0
-        return cases.index((row["family"], row["case"])), -prod(extents(row["shape"]))
+            return (len(cases),)
+        sizes = extents(row["shape"])
+        return cases.index((row["family"], row["case"])), -prod(sizes), *reversed(sizes)
 
     return sorted(rows, key=place)
 

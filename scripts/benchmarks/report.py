@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import astuple
-from math import prod
 from pathlib import Path
 
 from scripts import marked
 from scripts.benchmarks import record
-from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES, extents
+from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES, Task
 from scripts.benchmarks.record import Row, speedup
 from scripts.benchmarks.targets import verdicts
 
@@ -23,8 +22,13 @@ def _peer_cell(peer: str) -> Callable[[Row], str]:
     return cell
 
 
-def _teraflops(row: Row) -> str:
-    return f"{2e-6 * prod(extents(row['shape'])) / row['us']:.0f}"
+def _teraflops(peer: str | None) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        flops = Task(row["family"], row["case"], row["shape"]).flops
+        us = row["peers"].get(peer) if peer else row["us"]
+        return f"{1e-6 * flops / us:.0f}" if flops and us else ""
+
+    return cell
 
 
 COLUMNS: dict[str, Callable[[Row], str]] = {
@@ -35,7 +39,8 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "Speed-up": lambda row: f"{gain:.2f}" if (gain := speedup(row)) else "",
     "Of copy": lambda row: f"{row['of_copy']:.2f}" if "of_copy" in row else "",
     "Ragged": lambda row: f"{row['ragged']['of_aligned']:.2f}" if "ragged" in row else "",
-    "TFLOP/s": lambda row: _teraflops(row) if row["family"] == "gemm" else "",
+    "TFLOP/s": _teraflops(None),
+    **{f"{PEER_TITLES[peer]} TFLOP/s": _teraflops(peer) for peer in ("cudnn", "flash")},
 }
 
 

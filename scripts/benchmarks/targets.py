@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from scripts.benchmarks.cases import LARGEST, RAGGED_WIDTH, Task, select
+from scripts.benchmarks.cases import LARGEST, PEER_TITLES, RAGGED_WIDTH, Task, select
 from scripts.benchmarks.record import Row, speedup
 
 # The least geometric mean of the speed-ups, and the least share of the copy rate.
@@ -15,6 +15,16 @@ MEMORY_BOUND = {
     "norm": (1.15, 0.85),
     "softmax": (1.15, 0.85),
 }
+# A family and a peer, with the least geometric mean of each pass, or the least of any row.
+ATTENTION_MEANS = (
+    ("attention", "cudnn", {"fwd": 1.0, "bwd": 0.9}),
+    ("attention_portable", "flash", {"fwd": 0.9, "bwd": 0.9}),
+)
+ATTENTION_ROWS = (
+    ("attention", "cudnn", 0.8),
+    ("attention_window", "baseline", 4.0),
+    ("attention_ragged", "baseline", 0.9),
+)
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 
 
@@ -28,6 +38,10 @@ class Verdict:
 
 def _against_all_peers(row: Row) -> float | None:
     return None if "failed_peers" in row else speedup(row)
+
+
+def _over(peer: str) -> Callable[[Row], float | None]:
+    return lambda row: row["peers"][peer] / row["us"] if peer in row["peers"] else None
 
 
 def _host_cost(row: Row) -> float | None:
@@ -83,5 +97,14 @@ def verdicts(rows: list[Row]) -> Iterator[Verdict]:
     yield from judge("widths: of the copy rate, ragged", odd, _of_copy, "at least", 0.50)
     yield from judge("gemm: least speed-up", select(["gemm"]), speedup, "at least", 0.98)
     yield from judge("host: cost over `x * 2`", select(["host"]), _host_cost, "at most", 3)
-    compiled = [task for task, row in by_task.items() if "compile_s" in row]
-    yield from judge("cold compile, seconds", compiled, lambda r: r.get("compile_s"), "under", 1)
+    for family, peer, limits in ATTENTION_MEANS:
+        for prefix, limit in limits.items():
+            tasks = [task for task in select([family]) if task.case.startswith(prefix)]
+            what = f"{family}: mean speed-up over {PEER_TITLES[peer]}, {prefix}"
+            yield from judge(what, tasks, _over(peer), "at least", limit, mean=True)
+    for family, peer, limit in ATTENTION_ROWS:
+        what = f"{family}: least speed-up over {PEER_TITLES[peer]}"
+        yield from judge(what, select([family]), _over(peer), "at least", limit)
+    for what, attention, limit in ("cold compile", False, 1), ("attention: cold compile", True, 10):
+        tasks = [t for t, r in by_task.items() if "compile_s" in r and t.is_attention == attention]
+        yield from judge(f"{what}, seconds", tasks, lambda r: r.get("compile_s"), "under", limit)

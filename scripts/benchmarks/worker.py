@@ -7,12 +7,14 @@ import fcntl
 import os
 import tempfile
 import time
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import prod
 from pathlib import Path
 
 import torch
 
+from scripts.benchmarks import attention
 from scripts.benchmarks.cases import FAMILIES, Task, extents
 from scripts.benchmarks.ours import te_rtc_case
 from scripts.benchmarks.record import Row
@@ -22,6 +24,7 @@ from scripts.yardstick.compile_peer import prepare
 from scripts.yardstick.inputs import Call, Inputs, Side, rotation
 from scripts.yardstick.isolation import Steps
 from scripts.yardstick.peers import PEERS, installed
+from te_rtc.interop.dispatch import forced_capability
 
 OURS, RAGGED = "te_rtc", "te_rtc ragged"
 
@@ -33,20 +36,22 @@ def run(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: 
     os.environ["TE_RTC_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # so that compiles are cold
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers are the parallelism
     steps.probe = lambda: torch.randn(1, device="cuda").item()
-    present = [peer for peer in peers if installed(peer)]
-    steps.record("missing", [peer for peer in peers if peer not in present])
-    jobs = [Job(task, present, steps) for task in tasks if str(task) not in steps.recorded]
+    jobs = [Job(task, peers, steps) for task in tasks if str(task) not in steps.recorded]
+    steps.record("missing", [peer for job in jobs for peer in job.missing])
     for job in jobs:
         # Not the products: their first call may time cuBLASLt's algorithms.
-        if job.task.bytes_moved and time.time() < until:
-            job.compile()
+        if (job.task.bytes_moved or job.task.is_attention) and time.time() < until:
+            with job.on_its_path():
+                job.compile()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
 
     fcntl.flock(lock, fcntl.LOCK_EX)
     copy_rate = steps.attempt("copy", timing.copy_rate)  # this also raises the GPU's clocks
     for job in jobs:
-        if row := job.measure(copy_rate):
+        with job.on_its_path():
+            row = job.measure(copy_rate)
+        if row:
             steps.record(str(job.task), row)
 
 
@@ -54,11 +59,20 @@ class Job:
     def __init__(self, task: Task, peers: list[str], steps: Steps) -> None:
         self.task, self.steps = task, steps
         self.compile_seconds: list[float] = []
-        self.peers = [peer for peer in FAMILIES[task.family].peers if peer in peers]
-        self.sides: dict[str, tuple[Side, str]] = {OURS: (te_rtc_case, task.shape)}
+        wanted = [peer for peer in FAMILIES[task.family].peers if peer in peers]
+        self.peers = [peer for peer in wanted if task.is_attention or installed(peer)]
+        self.missing = [peer for peer in wanted if peer not in self.peers]
+        ours, theirs = te_rtc_case, PEERS
+        if task.is_attention:
+            ours, theirs = partial(attention.te_rtc_case, task.family), attention.PEERS
+        self.sides: dict[str, tuple[Side, str]] = {OURS: (ours, task.shape)}
         if task.ragged_shape:
-            self.sides[RAGGED] = te_rtc_case, task.ragged_shape
-        self.sides |= {peer: (PEERS[peer], task.shape) for peer in self.peers}
+            self.sides[RAGGED] = ours, task.ragged_shape
+        self.sides |= {peer: (theirs[peer], task.shape) for peer in self.peers}
+
+    def on_its_path(self) -> AbstractContextManager[None]:
+        capability = FAMILIES[self.task.family].capability
+        return forced_capability(capability) if capability else nullcontext()
 
     def step(self, side: str) -> str:
         return f"{self.task}: {side}"
@@ -77,9 +91,11 @@ class Job:
 
     def gpu_times(self) -> dict[str, float] | None:
         sets = {shape: rotation(shape) for shape in {shape for _, shape in self.sides.values()}}
-        recordings = {}
+        recordings, calls = {}, timing.MIN_CALLS
+        if self.task.is_attention:  # a few milliseconds to a graph
+            calls = min(calls, 8192 // extents(self.task.shape)[1] + 1)
         for name, (side, shape) in self.sides.items():
-            record = partial(timing.record, side, self.task.case, sets[shape])
+            record = partial(timing.record, side, self.task.case, sets[shape], calls)
             if recording := self.steps.attempt(self.step(name), record):
                 recordings[name] = recording
         # Products run at the power limit, where the clock wanders by several percent.

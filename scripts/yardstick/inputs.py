@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from math import prod
 from typing import TypeAlias
 
 import torch
@@ -16,10 +17,14 @@ def rand(*shape: int) -> torch.Tensor:
 
 
 class Inputs:
-    """For a shape "MxN", or "MxNxK" for a product. The large tensors are made on first use."""
+    """For a shape "MxN", "MxNxK" for a product, or batch x tokens x heads x size for attention.
+
+    The large tensors are made on first use.
+    """
 
     def __init__(self, shape: str) -> None:
-        self.m, self.n, *inner = map(int, shape.split("x"))
+        self.extents = [int(extent) for extent in shape.split("x")]
+        self.m, self.n, *inner = self.extents
         self.k = inner[0] if inner else 0
         self.scale = torch.ones(1, device=DEVICE)
         self.gamma, self.beta = rand(self.n), rand(self.n)
@@ -54,12 +59,23 @@ class Inputs:
         """[N, K]: the product is a @ b.T."""
         return rand(self.n, self.k).to(E4M3)
 
+    @cached_property
+    def heads(self) -> list[torch.Tensor]:
+        """q, k, v and do."""
+        return [rand(*self.extents) for _ in range(4)]
+
+    @property
+    def nbytes(self) -> int:
+        """The least that a case reads."""
+        if len(self.extents) == 4:
+            return 3 * 2 * prod(self.extents)
+        return (self.m + self.n) * self.k or 2 * self.m * self.n
+
 
 def rotation(shape: str) -> list[Inputs]:
     """Enough sets of inputs that each has left the L2 cache when its turn comes again."""
     first = Inputs(shape)
-    size = (first.m + first.n) * first.k or 2 * first.m * first.n
-    count = min(max(2, -(-ROTATION_BYTES // size)), 256)
+    count = min(max(2, -(-ROTATION_BYTES // first.nbytes)), 256)
     return [first, *(Inputs(shape) for _ in range(count - 1))]
 
 

@@ -37,9 +37,9 @@ def record_calls(calls: Sequence[Call]) -> Recording:
     return Recording(graph, calls, outputs)
 
 
-def record(side: Side, case: str, sets: list[Inputs]) -> Recording | None:
+def record(side: Side, case: str, sets: list[Inputs], least: int = MIN_CALLS) -> Recording | None:
     """None if `side` has no such case."""
-    slots = sets * -(-MIN_CALLS // len(sets))
+    slots = sets * -(-least // len(sets))
     calls = [call for inputs in slots if (call := side(case, inputs))]
     return record_calls(calls) if calls else None
 

@@ -4,7 +4,7 @@ import pytest
 
 from scripts import marked
 from scripts.benchmarks import record, report
-from scripts.benchmarks.cases import FAMILIES, Task, select
+from scripts.benchmarks.cases import FAMILIES, RAGGED_LENGTHS, Task, select, shares
 from scripts.benchmarks.targets import verdicts
 
 
@@ -28,7 +28,8 @@ def test_the_record_has_one_card_to_a_family():
 
 
 def test_selection():
-    assert len(select(FAMILIES)) == 6 * 3 + 8 * 3 + 2 * 3 + 1 + 6 * 3 + 4 * 3 + 3 * 4
+    attention = 24 + 24 + 4 + 4 + 8
+    assert len(select(FAMILIES)) == 6 * 3 + 8 * 3 + 2 * 3 + 1 + 6 * 3 + 4 * 3 + 3 * 4 + attention
     assert select(FAMILIES, ["rmsnorm"], ["8x8"]) == [Task("norm", "rmsnorm", "8x8")]
     assert select(FAMILIES, ["quantize", "fp8_fast"], ["8x8", "8x8x8"]) == [
         Task("cast", "quantize", "8x8"),
@@ -84,6 +85,44 @@ def test_other_widths_have_their_own_targets_and_join_no_mean():
         "widths: of the copy rate, aligned": ("0.600", "missed"),
         "widths: of the copy rate, ragged": ("0.600", "met"),
     }
+
+
+def test_attention_is_judged_against_cudnn_and_may_compile_for_longer():
+    peers = {"cudnn": 9.5, "flash": 5.0}
+    rows = [row(task, peers=peers, compile_s=4.0) for task in select(["attention"])]
+    rows += [row(task, peers={"baseline": 39.0}) for task in select(["attention_window"])]
+    assert outcomes(rows) == {
+        "attention: mean speed-up over cuDNN, fwd": ("0.950", "missed"),
+        "attention: mean speed-up over cuDNN, bwd": ("0.950", "met"),
+        "attention: least speed-up over cuDNN": ("0.950", "met"),
+        "attention_window: least speed-up over Baseline": ("3.900", "missed"),
+        "attention: cold compile, seconds": ("4.000", "met"),
+    }
+
+
+def test_attention_counts_the_usual_flops():
+    task = Task("attention", "bwd_causal", "4x4096x16x128")
+    assert task in select(["attention"])
+    assert task.flops == 4 * 16 * (4 * 4096**2 * 128) * 2.5 / 2
+    measured = row(task, us=task.flops / 500e6, peers={"cudnn": task.flops / 400e6})
+    header, _, line = report.family_table([measured], "attention").splitlines()[2:]
+    cells = dict(zip(*(map(str.strip, x.split("|")) for x in (header, line)), strict=True))
+    assert (cells["TFLOP/s"], cells["cuDNN TFLOP/s"]) == ("500", "400")
+
+
+def test_the_ragged_batch_is_the_work_of_the_dense_one():
+    assert {shape[:7] for shape in FAMILIES["attention_ragged"].shapes} == {"4x4096x"}
+    assert sum(RAGGED_LENGTHS) == 4 * 4096
+    assert sum(n * n for n in RAGGED_LENGTHS) == pytest.approx(4 * 4096**2, rel=1e-3)
+
+
+def test_workers_get_every_row_once_and_share_no_attention_case():
+    tasks = select(FAMILIES)
+    dealt = shares(tasks, 8)
+    assert sorted(str(task) for share in dealt for task in share) == sorted(map(str, tasks))
+    for share in dealt:
+        assert len({(t.case, t.shape.split("x")[-1]) for t in share if t.is_attention}) == 1
+    assert shares(tasks[:2], 8) == [tasks[:1], tasks[1:2]]
 
 
 def test_upper_bounds():

@@ -5,9 +5,11 @@ import pytest
 import te_rtc as te
 from scripts.benchmarks.cases import FAMILIES
 from scripts.benchmarks.targets import MEMORY_BOUND
+from te_rtc.interop.dispatch import rehearse
 
 torch = pytest.importorskip("torch")
 
+from scripts.benchmarks import attention  # noqa: E402
 from scripts.benchmarks.ours import te_rtc_case  # noqa: E402
 from scripts.yardstick import compile_peer, inputs  # noqa: E402
 
@@ -35,6 +37,38 @@ def test_te_rtc_and_the_compiled_formula_agree(case, data):
     for mine, other in zip(ours, theirs, strict=True):
         assert mine.dtype == other.dtype
         assert (mine.float().flatten() == other.float().flatten()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("case", FAMILIES["attention"].cases)
+def test_te_rtc_and_flash_attention_agree(case, data):
+    heads = inputs.Inputs("2x48x4x64")
+    ours, peer = (
+        attention.te_rtc_case("attention", case, heads)(),
+        attention.PEERS["flash"](case, heads),
+    )
+    for theirs in peer(), peer():  # a backward call must leave what it saved
+        pairs = zip(ours[:3], theirs, strict=True) if "bwd" in case else [(ours.o, theirs)]
+        for mine, other in pairs:
+            torch.testing.assert_close(mine, other.transpose(1, 2), atol=0.03, rtol=0.02)
+
+
+def test_no_other_backend_stands_in_for_cudnn(data):
+    with pytest.raises(RuntimeError, match=r"No (available kernel|viable backend)"):
+        attention.PEERS["cudnn"]("fwd", inputs.Inputs("2x48x4x64"))()
+
+
+def test_each_attention_option_reaches_the_call(data, monkeypatch):
+    monkeypatch.setattr(attention, "RAGGED_LENGTHS", (70, 26))
+    monkeypatch.setattr(attention, "WINDOW_KEYS", 5)
+    heads = inputs.Inputs("2x48x4x64")
+    heads.heads[0].zero_()  # so that exp(lse) counts a query's keys
+
+    def most_keys(family):
+        return attention.te_rtc_case(family, "fwd_causal", heads)().saved.lse.max().exp().round()
+
+    assert [most_keys(f"attention{end}") for end in ("", "_window", "_ragged")] == [48, 5, 70]
+    backward = attention.te_rtc_case("attention_deterministic", "bwd", heads)
+    assert rehearse(backward).operator.deterministic
 
 
 def test_preparing_compiles_but_does_not_run(data, monkeypatch):
