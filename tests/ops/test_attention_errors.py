@@ -160,4 +160,4 @@ def test_the_limits_on_tokens():
     )
     assert te.attention_support(batch, batch, batch).reason is None
     reason = te.attention_support(batch, batch, batch, cu_seqlens_q=np.zeros(9, "int32")).reason
-    assert reason == f"q has {2**31} tokens; with cu_seqlens_q, use at most {2**31 - 1}"
+    assert reason == f"q has {2**31} tokens; with lengths, use at most {2**31 - 1}"

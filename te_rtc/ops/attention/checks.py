@@ -60,6 +60,13 @@ def count_sequences(q: Heads, k: Heads, args: Specs) -> int:
         kv = "cu_seqlens_kv" if k.ragged else k.pointer.buffer
         source = "cu_seqlens_q" if q.ragged else "q"
         raise ValueError(f"{kv} has {own} sequences; use as many as {source} has, {sequences}")
+    if "cu_seqlens_q" in args or "cu_seqlens_kv" in args:
+        for side in (q, k):
+            name, total = side.pointer.buffer, side.shape[0] * side.tokens
+            if total > _MAX_INT32:
+                raise ValueError(
+                    f"{name} has {total} tokens; with lengths, use at most {_MAX_INT32}"
+                )
     return sequences
 
 
@@ -70,10 +77,6 @@ def _count_side(side: str, array: str, heads: Heads, args: Specs) -> int:
         if heads.ragged and lengths.size:
             sequences = lengths.size - 1
         require_shape(name, lengths, (sequences + 1,), f"a batch of {sequences}")
-        if (capacity := heads.shape[0] * heads.tokens) > _MAX_INT32:
-            raise ValueError(
-                f"{array} has {capacity} tokens; with {name}, use at most {_MAX_INT32}"
-            )
     elif heads.ragged:
         raise TypeError(f"{name} is None; a ragged {array} needs an int32 array [sequences + 1]")
 

@@ -10,17 +10,10 @@ from te_rtc.core import dtypes
 from te_rtc.core.errors import require_bool, require_choice, require_int, require_number
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.plan import Plan
-from te_rtc.core.spec import (
-    HostArray,
-    HostArrays,
-    Spec,
-    Specs,
-    require_dtype,
-    require_shape,
-)
+from te_rtc.core.spec import HostArray, HostArrays, Spec, Specs, require_dtype, require_shape
 from te_rtc.ops.attention import checks, reference
 from te_rtc.ops.attention.layout import LAYOUTS, require_layout
-from te_rtc.ops.attention.paths import backward_path, forward_path
+from te_rtc.ops.attention.paths import Path, backward_path, forward_path
 from te_rtc.ops.attention.plan import plan_backward, plan_forward
 from te_rtc.ops.attention.problem import MAX_TOKENS, Gradients, Problem
 
@@ -126,8 +119,7 @@ class AttentionForward(_Attention):
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
         return plan_forward(gpu, self._problem(args))
 
-    def path(self, gpu: Gpu, args: Specs) -> tuple[str, str | None]:
-        """The main loop that `plan` takes, and why it is not the fastest one."""
+    def path(self, gpu: Gpu, args: Specs) -> Path:
         return forward_path(gpu, self._problem(args))
 
 
@@ -163,7 +155,7 @@ class AttentionBackward(_Attention):
         problem = self._problem(args)
         return plan_backward(gpu, problem, self._gradients(problem))
 
-    def path(self, gpu: Gpu, args: Specs) -> tuple[str, str | None]:
+    def path(self, gpu: Gpu, args: Specs) -> Path:
         problem = self._problem(args)
         return backward_path(gpu, problem, self._gradients(problem))
 
