@@ -47,9 +47,9 @@ TE_DEVICE void draw_dropout(const DropoutArgs& args, u32 stream, Corner<kRowsAre
   }
 }
 
-// For the backward pass, since the caller will have moved its own on by then.
+// For the backward pass, since the caller will have moved its own on by then. One thread calls.
 TE_DEVICE void save_state(const DropoutArgs& args) {
-  if (blockIdx.x > 0 || threadIdx.x > 0) return;
+  if (blockIdx.x > 0) return;
   for (int i = 0; i < 4; ++i) args.saved_state[i] = args.state[i];
 }
 

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   auto& shared = *static_cast<Shared*>(ptx::shared_memory());
   ptx::await_prior_grid();
   ptx::admit_next_grid();
-  if constexpr (Cfg::kDrops) save_state(args.scores.dropout);
+  if (Cfg::kDrops && threadIdx.x == 0) save_state(args.scores.dropout);
 
   const Work work = Scheduler<Cfg, false>(args.schedule).work(blockIdx.x);
   if (work.tile < 0) return;

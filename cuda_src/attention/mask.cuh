@@ -53,7 +53,7 @@ class Mask {
     for (int half = 0; half < 2; ++half) {
       if constexpr (kRowsAreKeys) {
         const int key = at.key_at(half, 0), shift = key - at.query;
-        visible[half] = key < keys_ ? columns<kCols>(shift - high_, shift - low_ + 1) : 0;
+        visible[half] = columns<kCols>(shift - high_, key < keys_ ? shift - low_ + 1 : 0);
       } else {
         const int shift = at.query_at(half, 0) - at.key;
         visible[half] = columns<kCols>(shift + low_, lesser(shift + high_ + 1, keys_ - at.key));

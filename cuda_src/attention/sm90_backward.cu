@@ -29,7 +29,7 @@ class ShareAdder {
     buffer_.store(dq);
     ptx::fence_async_proxy();
     ptx::sync_warp();
-    if (lane_index() > 0) return;
+    if (!ptx::elect_one()) return;
     if constexpr (Cfg::kDeterministic) {
       held_ = sums_.shares + piece;
       rank_ = rank;

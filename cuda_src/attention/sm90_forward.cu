@@ -117,6 +117,10 @@ class Sm90Forward {
           await_products<1>(s);
           k_ring_.release(use);
           softmax.weigh(s, scores, {query, tile * kKeys});
+          // This wait is already over. It is here for its branch, without which the assembler would
+          // hoist the next one above the softmax.
+          pin(s);
+          v_ring_.await_full(use - 1);
           await_products<0>(o, p);
           v_ring_.release(use - 1);
           softmax.rescale(o);

@@ -80,7 +80,7 @@ TE_DEVICE void specialize(Init init, Produce produce, Consume consume) {
   const int group = ptx::uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     ptx::yield_registers<kPool - kConsumers * Cfg::kRegisters>();
-    if (threadIdx.x == 0) produce();
+    if (ptx::uniform(threadIdx.x) == 0 && ptx::elect_one()) produce();
   } else {
     ptx::claim_registers<Cfg::kRegisters>();
     consume(group - 1);

@@ -19,7 +19,9 @@ class Described {
   static constexpr bool kTranspose = kDown;
 
   TE_DEVICE explicit Described(const void* corner)
-      : low_(ptx::shared_address(corner) / 16 % (1 << 14) | kPanelBytes / 16 << 16) {}
+      : low_(ptx::shared_address(corner) / 16 % (1 << 14) | kPanelBytes / 16 << 16) {
+    ptx::pin(low_);  // or every step's descriptor would be hoisted out of the loop, and spill
+  }
 
   TE_DEVICE u64 operator()(int step) const {
     const int k = step * kStep;
@@ -28,7 +30,7 @@ class Described {
   }
 
  private:
-  const u32 low_;
+  u32 low_;
 };
 
 // The rows of `tile` from `row`, summed along.

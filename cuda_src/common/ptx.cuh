@@ -193,6 +193,15 @@ TE_DEVICE void copy_async_await() {
 
 #if TE_HAS_TMA
 
+// True in one lane, always the same. Unlike a test of the index, it tells the compiler that one
+// thread issues what follows, and that the warp's uniform registers stay valid.
+TE_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // ---- mbarriers, in shared memory. A phase ends when its arrivals and its bytes are all in.
 
 TE_DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {

@@ -119,6 +119,8 @@ void copy_async_await() {
 // ---- In mbarrier.cpp
 
 #if TE_HAS_TMA
+// elect.sync selp.u32
+inline bool elect_one() { return uniform(threadIdx.x) == threadIdx.x; }
 // mbarrier.init.shared::cta.b64
 void mbarrier_init(u64* barrier, u32 arrivals);
 // mbarrier.arrive.shared::cta.b64
