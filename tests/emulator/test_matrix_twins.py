@@ -33,11 +33,14 @@ def name_of(kernel):
     return f"{kernel.config.element!r}-{kernel.config.cols}"
 
 
-def probe(backend, operator, kernel, shape):
-    """Random integers of this shape as float32, and what the operator makes of them."""
-    x = np.random.default_rng(0).integers(-100, 100, shape).astype(np.float32)
-    arrays = {"x": backend.put(x.astype(kernel.config.element.numpy))}
-    return x, backend.get(dispatch.call(operator, (kernel,), arrays)["y"])
+def integers(*shape):
+    return np.random.default_rng(shape).integers(-100, 100, shape).astype(np.float32)
+
+
+def probe(backend, operator, kernel, x, **others):
+    arrays = {"x": x.astype(kernel.config.element.numpy), **others}
+    arrays = {name: backend.put(array) for name, array in arrays.items()}
+    return backend.get(dispatch.call(operator, (kernel,), arrays)["y"])
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ class ProbeWarp:
 
 @pytest.mark.parametrize("kernel", WARPS, ids=name_of)
 def test_warp_products(kernel_backend, kernel):
-    (a, b), y = probe(kernel_backend, ProbeWarp, kernel, (2, 16, 16))
+    a, b = x = integers(2, 16, 16)
+    y = probe(kernel_backend, ProbeWarp, kernel, x)
     np.testing.assert_array_equal(y, np.stack([a @ b.T, a @ b]) + np.arange(256).reshape(16, 16))
 
 
@@ -66,7 +70,7 @@ class ProbeWarpgroup:
     kernel: Kernel
 
     def outputs(self, args):
-        return {"y": Spec((2, 3, 2, 64, self.kernel.config.cols), float32)}
+        return {"y": Spec(args["y"].shape, float32)}
 
     def plan(self, gpu, args):
         # Row r of a sequence that ends at token e is token e + r - LONGEST, so its end is an edge.
@@ -83,16 +87,18 @@ class ProbeWarpgroup:
 def test_warpgroup_products(kernel_backend, kernel):
     if not ARCHITECTURES[kernel_backend.capability].has(Feature.WARPGROUP_MMA):
         pytest.skip("no warpgroup matrix products")
-    x, y = probe(kernel_backend, ProbeWarpgroup, kernel, (BATCH, TOKENS, HEADS, 64))
+    x, old = integers(BATCH, TOKENS, HEADS, 64), integers(2, 3, 2, 64, kernel.config.cols)
+    y = probe(kernel_backend, ProbeWarpgroup, kernel, x, y=old)
     a, *tiles = np.pad(x[1, START:END, 2], ((0, 320 - (END - START)), (0, 0))).reshape(5, 64, 64)
     forms_of_b = np.stack([np.vstack(tiles).T, np.hstack(tiles)])[..., : kernel.config.cols]
     products = np.stack([a, a.T, a])[:, None] @ forms_of_b
-    np.testing.assert_array_equal(y, [products, products + 1])
+    np.testing.assert_array_equal(y, [products, products + old[1]])
 
 
 def test_probes_compile_for_the_gpu():
     for kernel in WARPS:
         assert compile_kernel(kernel, ARCHITECTURES[80]).image.startswith(b"\x7fELF")
     for kernel in WARPGROUPS:
-        # With fewer at the start, its claim of registers would never be met.
-        assert "Used 168 registers" in compile_kernel(kernel, ARCHITECTURES[90]).log
+        log = compile_kernel(kernel, ARCHITECTURES[90]).log
+        assert "Used 168 registers" in log  # with fewer, its claim of more would never be met
+        assert "serialized" not in log  # or no product would be in flight beside another

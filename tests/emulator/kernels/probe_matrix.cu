@@ -59,10 +59,12 @@ TE_DEVICE u64 describe(const void* tile, int step) {
   return start / 16 | u64{kTileBytes / 16} << 16 | u64{1024 / 16} << 32 | 1ull << 62;
 }
 
-// y = a b, plus 1 if `accumulate`. mma(d, step, accumulate) starts a quarter of it.
+// y = a b, plus y if `accumulate`. mma(d, step, accumulate) starts a quarter of it.
 template <int kCols, class F>
 TE_DEVICE void multiply(float* y, bool accumulate, F mma) {
-  auto d = Floats<kCols / 2>::of([](int) { return 1.f; });
+  Floats<kCols / 2> d;
+  y += threadIdx.x / kWarpSize % 4 * 16 * kCols;
+  for_each_sum(d, [&](float& sum, int r, int c) { sum = y[r * kCols + c]; });
   const auto pin = [](float& sum, int, int) { ptx::pin(sum); };
   for_each_sum(d, pin);
   ptx::warpgroup_fence();
@@ -71,7 +73,6 @@ TE_DEVICE void multiply(float* y, bool accumulate, F mma) {
   ptx::warpgroup_commit();
   ptx::warpgroup_await<0>();
   for_each_sum(d, pin);
-  y += threadIdx.x / kWarpSize % 4 * 16 * kCols;
   for_each_sum(d, [&](float sum, int r, int c) { y[r * kCols + c] = sum; });
 }
 
