@@ -16,6 +16,7 @@ TIME_LIMIT = 60.0  # seconds of CPU time for one launch
 SHARED_ALIGN = 1024
 MAX_AXES = 5
 MAX_CLUSTER = 8
+UNORDERED = "attention_backward"  # its blocks add floats atomically, so their order is kept
 
 _lock = threading.Lock()  # the library runs one launch at a time
 
@@ -34,6 +35,7 @@ class _Request(ctypes.Structure):
         ("global_", c_void_p),
         ("mappings", c_int64),
         ("order", c_int64),
+        ("grid_order", c_int64),
         ("poison", c_int64),
         ("milliseconds", c_int64),
         ("address", c_int64),
@@ -117,6 +119,7 @@ def run_launch(launch, gpu, memory, trial):
         mappings.ctypes.data,
         len(mappings),
         trial.order,
+        0 if launch.kernel.name == UNORDERED else trial.order,
         trial.poison,
         round(TIME_LIMIT * 1000),
     )

@@ -128,11 +128,11 @@ void add_fiber() {
   fail("deadlock: %s", text);
 }
 
-void arrange(std::vector<int>& order, int count, std::mt19937& random) {
+void arrange(std::vector<int>& order, int count, Order how, std::mt19937& random) {
   order.resize(count);
   std::iota(order.begin(), order.end(), 0);
-  if (launch->order == Order::kReverse) std::ranges::reverse(order);
-  if (launch->order == Order::kShuffled) std::ranges::shuffle(order, random);
+  if (how == Order::kReverse) std::ranges::reverse(order);
+  if (how == Order::kShuffled) std::ranges::shuffle(order, random);
 }
 
 void begin_cluster(int index, std::mt19937& random) {
@@ -140,10 +140,10 @@ void begin_cluster(int index, std::mt19937& random) {
   deadlocked = false;
   ready = {};
   schedule.clear();
-  arrange(block_order, launch->cluster, random);
+  arrange(block_order, launch->cluster, launch->order, random);
   for (int block : block_order) {
     awaited_prior_grid[block] = false;
-    arrange(thread_order, launch->threads, random);
+    arrange(thread_order, launch->threads, launch->order, random);
     for (int thread : thread_order) schedule.push_back(block * launch->threads + thread);
   }
   for (int rank = 0; rank < cluster_threads(); ++rank) {
@@ -186,7 +186,7 @@ void run_grid() {
   gridDim.x = launch->blocks;
   blockDim.x = launch->threads;
   std::mt19937 random(launch->blocks);
-  arrange(cluster_order, launch->blocks / launch->cluster, random);
+  arrange(cluster_order, launch->blocks / launch->cluster, launch->grid_order, random);
   set_global_memory_open(false);  // for the first block only: it takes system calls
   for (int index : cluster_order) {
     begin_cluster(index, random);

@@ -33,7 +33,7 @@ struct Launch {
   i64 shared_bytes;
   const Mapping* global;
   i64 mappings;
-  Order order;
+  Order order, grid_order;  // within a cluster, and of the clusters
   i64 poison;
   i64 milliseconds;  // of CPU time, after which the kernel is taken to hang
 
