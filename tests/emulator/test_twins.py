@@ -142,6 +142,8 @@ def expected_values(gpu):
         expected["to_e4m3x2"] = pair(x, y, e4m3, saturate=True)
         expected["to_e5m2x2"] = pair(x, y, ml_dtypes.float8_e5m2, saturate=True)
         expected["e4m3x2_to_f16x2"] = pair(low, high, np.float16)
+    if gpu.has(Feature.TMA):
+        expected["lanes that elect_one picks"] = np.ones(a.size)
     if gpu.has(Feature.E8M0_CONVERSION):
         exponent = np.ceil(np.log2(abs(wide))).clip(-127, 127)
         expected["to_e8m0_up"] = np.where(np.isnan(x), 0xFF, exponent + 127)

@@ -59,6 +59,12 @@ bool warp_any(bool holds) { return std::ranges::max(gather("at warp_any", holds)
 
 int uniform(int value) { return gather("at uniform", value)[0]; }
 
+// The manual does not say which lane, so each order of threads has its own.
+bool elect_one() {
+  meet_warp("at elect_one");
+  return threadIdx.x % kWarpSize == 13 * u32(launch->order);
+}
+
 u32 warp_max(u32 value) { return std::ranges::max(gather("at warp_max", value)); }
 
 float shuffle_xor(float value, int lanes) {

@@ -67,6 +67,12 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put(ptx::to_e5m2x2(x, y));
   put(ptx::e4m3x2_to_f16x2(u16(a)));
 #endif
+#if TE_HAS_TMA
+  const bool once = ptx::elect_one(), again = ptx::elect_one();
+  float elected = once || again;
+  for (int lanes = 1; lanes < kWarpSize; lanes *= 2) elected += ptx::shuffle_xor(elected, lanes);
+  put(u32(elected));
+#endif
 #if TE_HAS_E8M0_CONVERSION
   put(ptx::to_e8m0_up(fabsf(x)));
 #endif

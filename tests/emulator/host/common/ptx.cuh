@@ -42,6 +42,11 @@ u32 warp_max(u32 value);
 // __shfl_xor_sync
 float shuffle_xor(float value, int lanes);
 
+#if TE_HAS_TMA
+// elect.sync selp.u32
+bool elect_one();
+#endif
+
 // ---- In values.cpp
 
 // __byte_perm
@@ -119,8 +124,6 @@ void copy_async_await() {
 // ---- In mbarrier.cpp
 
 #if TE_HAS_TMA
-// elect.sync selp.u32
-inline bool elect_one() { return uniform(threadIdx.x) == threadIdx.x; }
 // mbarrier.init.shared::cta.b64
 void mbarrier_init(u64* barrier, u32 arrivals);
 // mbarrier.arrive.shared::cta.b64
