@@ -1,9 +1,12 @@
 """Runs a plan several times, varying all that its results must not depend on."""
 
 import ctypes
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
 
+import ml_dtypes
 import numpy as np
 
 from te_rtc.core.matmul import BETA_OFFSET, WORKSPACE_ALIGN, Matmul, bias_dtype
@@ -37,6 +40,18 @@ TRIALS = (
     Trial(Order.REVERSE, 0x7B, at_end=False),  # large but finite, for a maximum that skips NaN
     Trial(Order.SHUFFLED, 0x00, at_end=True),
 )
+
+_unordered = ContextVar("unordered", default=())
+
+
+@contextmanager
+def summed_in_any_order(*names):
+    """Lets these results, which blocks add to atomically, differ between trials by a rounding."""
+    token = _unordered.set(names)
+    try:
+        yield
+    finally:
+        _unordered.reset(token)
 
 
 def run_plan(plan, gpu, arrays, outputs):
@@ -102,6 +117,9 @@ def _require_operands(step, memory):
 
 def _require_agreement(name, dtype, runs):
     differs = np.any([run != runs[0] for run in runs], axis=0)
+    if name in _unordered.get():
+        sums = np.array([run.view(dtype) for run in runs], np.float64)
+        differs &= ~np.isclose(sums, sums[0], float(ml_dtypes.finfo(dtype).eps), 1e-5).all(axis=0)
     if not differs.any():
         return
     index = tuple(np.argwhere(differs)[0].tolist())

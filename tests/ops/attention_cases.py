@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import te_rtc as te
+from tests.emulator.machine import summed_in_any_order
 from tests.ops.arrays import VIEWS
 
 FORMATS = ("bshd", "sbhd", "bhsd", "thd")
@@ -168,7 +169,8 @@ class Call:
         return o, saved.lse, grads
 
     def run(self, backend):
-        return self.fetched(backend, *self.launch(backend.put))
+        with summed_in_any_order(*[] if self.case.deterministic else ["dq"]):
+            return self.fetched(backend, *self.launch(backend.put))
 
     def fetched(self, backend, o, lse, grads):
         """The results in the form of `values`, and lse as [batch, tokens, heads]."""
