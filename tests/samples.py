@@ -4,6 +4,7 @@ and every way of holding a row. The architecture matrix compiles them, and the s
 Each takes `put`, which moves a NumPy array to the backend.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -11,6 +12,7 @@ import numpy as np
 
 import te_rtc as te
 from tests.ops.arrays import VIEWS, normal, scalar
+from tests.ops.attention_cases import CAUSAL, LOADED, UNALIGNED, WIDE, Call
 from tests.ops.regimes import WIDTHS, narrowest
 
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -102,6 +104,10 @@ def _row_samples():
     return samples
 
 
+def _attention(case, **changes):
+    return Call(replace(case, queries=(300, 37), keys=(410, 90), **changes)).launch
+
+
 SAMPLES = {
     "quantize": _cast(_delayed, ALIGNED),
     "quantize long strips": _cast(_both, (200_000, 16)),
@@ -138,4 +144,8 @@ SAMPLES = {
     "softmax masked causal ragged": _softmax((2, 3, 19, 301), (301,), "top_left"),
     "softmax causal": _softmax((2, 100, 72), causal="bottom_right"),
     "softmax_bwd causal": _softmax_bwd((2, 100, 72), "bottom_right"),
+    "attention": _attention(CAUSAL),
+    "attention ragged deterministic": _attention(WIDE, layout="thd", padding="gaps"),
+    "attention bias alibi dropout": _attention(LOADED, padding="tail"),
+    "attention unaligned": _attention(UNALIGNED),
 }

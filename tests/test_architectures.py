@@ -4,7 +4,7 @@ Needs NVRTC, but no GPU.
 """
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from unittest import mock
 
@@ -12,9 +12,9 @@ import pytest
 
 from scripts.benchmarks.cases import FAMILIES, SHAPES
 from scripts.tuning.space import call_of
-from te_rtc.core.gpu import ARCHITECTURES, Feature
+from te_rtc.core.gpu import ARCHITECTURES, Feature, Gpu
 from te_rtc.core.plan import Launch
-from te_rtc.runtime.compiler import SOURCE_ROOT, compile_kernel
+from te_rtc.runtime.compiler import SOURCE_ROOT, compile_kernel, sources_of
 from tests import backends
 from tests.emulator import kind
 from tests.emulator.memory import allocate
@@ -39,12 +39,17 @@ INSTRUCTIONS = {
     "st.async": Feature.CLUSTERS,
     "griddepcontrol.wait": Feature.DEPENDENT_LAUNCH,
     "griddepcontrol.launch_dependents": Feature.DEPENDENT_LAUNCH,
+    "wgmma.mma_async": Feature.WARPGROUP_MMA,
     "ue8m0x2": Feature.E8M0_CONVERSION,
 }
 
 
 def sources(pattern):
     return {file.relative_to(SOURCE_ROOT).as_posix(): file for file in SOURCE_ROOT.rglob(pattern)}
+
+
+def needs_warpgroups(source):
+    return any("ptx::warpgroup_mma" in text for text in sources_of(source).values())
 
 
 def launches(plan):
@@ -60,7 +65,10 @@ def sample_launches(name, gpu):
         found.extend(launches(plan))
         return {name: allocate(spec.shape, spec.dtype.numpy) for name, spec in outputs.items()}
 
-    with mock.patch.object(kind, "run_plan", record):
+    with (
+        mock.patch.object(kind, "run_plan", record),
+        mock.patch.dict(ARCHITECTURES, {gpu.capability: gpu}),
+    ):
         SAMPLES[name](backends.emulated(gpu.capability).with_sms(gpu.sms).put)
     assert found, f"the sample {name} launches nothing"
     return found
@@ -105,7 +113,8 @@ def test_every_kernel_has_a_sample_and_compiles(source, gpu):
     gpus = gpu, *ARCHITECTURES.values()  # some kernels serve only some GPUs
     found = [each for g in gpus for each in all_sample_launches(g) if each.kernel.source == source]
     assert found, f"no sample reaches {source}"
-    require_cubin(found[0], gpu)
+    if gpu.has(Feature.WARPGROUP_MMA) or not needs_warpgroups(source):
+        require_cubin(found[0], gpu)
 
 
 @every_gpu
@@ -118,20 +127,43 @@ def test_tuned_kernels_fit_and_spill_nothing(case, gpu):
             assert set(spills) == {"0"}, f"{shape} spills {spills[0]} bytes in {launch.kernel}"
 
 
+@dataclass(frozen=True)
+class AsPtx(Gpu):
+    """Gives PTX as a forced GPU does, but with all the features of the real one."""
+
+    real: Gpu | None = None
+
+    def has(self, feature):
+        return self.real.has(feature)
+
+    @property
+    def target(self):
+        return self.real.target.replace("sm_", "compute_")
+
+
 def has_instruction(name, gpu, instruction):
-    forced = replace(gpu, forced=True)  # gives PTX
-    images = (compile_kernel(each.kernel, forced).image for each in sample_launches(name, gpu))
+    as_ptx = AsPtx(gpu.capability, gpu.sms, gpu.shared_bytes, forced=True, real=gpu)
+    images = (compile_kernel(each.kernel, as_ptx).image for each in sample_launches(name, gpu))
     return any(instruction.encode() in image for image in images)
+
+
+# Which launches can have a feature's instructions. This saves compiling all the rest.
+CANDIDATES = {
+    Feature.CLUSTERS: lambda launch: launch.cluster > 1,
+    Feature.WARPGROUP_MMA: lambda launch: needs_warpgroups(launch.kernel.source),
+}
 
 
 @pytest.mark.parametrize("instruction", INSTRUCTIONS)
 def test_instruction_is_where_the_table_says(instruction):
     """Follows one sample. In the others, the assembler refuses what a target lacks."""
-    gpus, feature, newest = ARCHITECTURES.values(), INSTRUCTIONS[instruction], ARCHITECTURES[100]
-    names = SAMPLES
-    if feature is Feature.CLUSTERS:  # saves compiling all the rest
-        names = [n for n in names if any(each.cluster > 1 for each in sample_launches(n, newest))]
-    name = next((name for name in names if has_instruction(name, newest, instruction)), None)
+    gpus, feature = list(ARCHITECTURES.values()), INSTRUCTIONS[instruction]
+    home = ARCHITECTURES[100 if feature.lasts else feature.since]
+    if not feature.lasts:
+        gpus.append(replace(home, forced=True))
+    is_candidate = CANDIDATES.get(feature, lambda launch: True)
+    names = (name for name in SAMPLES if any(map(is_candidate, sample_launches(name, home))))
+    name = next((name for name in names if has_instruction(name, home, instruction)), None)
     assert name, f"no sample has {instruction}"
     found = [gpu.target for gpu in gpus if has_instruction(name, gpu, instruction)]
     assert found == [gpu.target for gpu in gpus if gpu.has(feature)], name
@@ -141,9 +173,9 @@ def test_every_feature_of_the_kernels_has_an_instruction():
     assert set(Feature) - set(INSTRUCTIONS.values()) == {Feature.FP8_GEMM}  # cuBLASLt's
 
 
-def test_inline_ptx_is_in_one_file():
+def test_inline_ptx_is_in_two_files():
     found = [name for name, file in sources("*.cu*").items() if ASM.search(file.read_text())]
-    assert found == ["common/ptx.cuh"]
+    assert sorted(found) == ["common/ptx.cuh", "common/ptx_matrix.cuh"]
 
 
 def test_kernels_include_only_their_own_headers():

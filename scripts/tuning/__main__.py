@@ -45,7 +45,8 @@ class Search:
 
     @property
     def default(self) -> Tuning:
-        return space.default_of(self.gpu, self.calls[0])
+        default: Tuning = space.default_of(self.gpu, self.calls[0])
+        return default
 
     def best(self, count: int) -> list[Tuning]:
         """Tunings that come to the same launches count once."""

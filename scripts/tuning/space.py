@@ -18,6 +18,8 @@ from te_rtc.core.quantizers import recipe, recipe_of
 from te_rtc.core.spec import Spec
 from te_rtc.interop.kind import Call
 from te_rtc.ops.activation import Backward, Forward
+from te_rtc.ops.attention import AttentionBackward, AttentionForward
+from te_rtc.ops.attention import tuning as attention
 from te_rtc.ops.cast import Dequantize, Quantize, Transpose
 from te_rtc.ops.norm import NormBackward, NormForward
 from te_rtc.ops.norm.shared import Norm
@@ -70,7 +72,21 @@ ROW_KNOBS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _attention_call(case: str, shape: str) -> Call:
+    causal = "top_left" if case.endswith("causal") else None
+    operator: Any = AttentionForward(causal=causal)
+    args = dict.fromkeys("qkv", Spec(tuple(extents(shape)), bfloat16))
+    if case.startswith("bwd"):
+        operator, args = (
+            AttentionBackward(causal=causal),
+            {**args, "do": args["q"], **operator.outputs(args)},
+        )
+    return Call(operator, args, operator.outputs(args), device=0)
+
+
 def call_of(case: str, shape: str) -> Call:
+    if len(extents(shape)) == 4:
+        return _attention_call(case, shape)
     rows, cols = extents(shape)
     cols -= cols % 2 * ("glu" in case)
     x, half = Spec((rows, cols), bfloat16), Spec((rows, cols // 2), bfloat16)
@@ -118,10 +134,12 @@ def call_of(case: str, shape: str) -> Call:
 
 
 def _tuner(call: Call) -> Any:
+    if isinstance(call.operator, AttentionForward | AttentionBackward):
+        return attention
     return row if isinstance(call.operator, Norm | SoftmaxForward | SoftmaxBackward) else tile
 
 
-def plan_with(gpu: Gpu, call: Call, tuning: Tuning) -> Plan:
+def plan_with(gpu: Gpu, call: Call, tuning: Tuning | attention.Tuning) -> Plan:
     """The plan whose first launch takes `tuning`."""
     tuner = _tuner(call)
     pending, choose = [tuning], tuner.choose
@@ -131,12 +149,11 @@ def plan_with(gpu: Gpu, call: Call, tuning: Tuning) -> Plan:
         return call.plan(gpu)
 
 
-def default_of(gpu: Gpu, call: Call) -> Tuning:
+def default_of(gpu: Gpu, call: Call) -> Any:
     tuner = _tuner(call)
     with mock.patch.object(tuner, "choose", wraps=tuner.choose) as spy:
         call.plan(gpu)
-    default: Tuning = tuner.choose(*spy.call_args_list[0].args)
-    return default
+    return tuner.choose(*spy.call_args_list[0].args)
 
 
 def grid(start: Tuning) -> Iterator[Tuning]:
