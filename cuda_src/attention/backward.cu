@@ -73,13 +73,14 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   };
 
   Visit<Cfg> visit{work.head * args.scores.group, tiles.last()};
-  if (tiles.count) {
+  const int visits = tiles.count * args.scores.group;
+  if (visits) {
     shared.keys.request(args.in, work.sequence, work.keys, work.head, key);
     request(visit, 0);
   }
   Fragment<kCols> dk[1]{};
   Fragment<kValueCols> dv[1]{};
-  for (int left = tiles.count * args.scores.group, stage = 0; left > 0; --left) {
+  for (int left = visits, stage = 0; left > 0; --left) {
     const Visit<Cfg> next = visit.next(tiles);
     await_tiles();
     if (kStages == 2 && left > 1) request(next, 1 - stage);

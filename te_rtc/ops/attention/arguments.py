@@ -2,7 +2,6 @@
 
 from te_rtc.core.plan import Argument, Scalar, TensorMap, f32, i32, i64
 from te_rtc.core.pointer import Pointer
-from te_rtc.core.spec import VECTOR_BYTES
 from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem
 
 _PANEL = 64  # columns of a box
@@ -24,7 +23,7 @@ def heads_argument(heads: Heads) -> Argument:
 
 def map_argument(heads: Heads, rows: int) -> Argument:
     """A HeadsMap, whose boxes have `rows` tokens."""
-    batch, token, head = (s * heads.dtype.size or VECTOR_BYTES for s in strides(heads)[:3])
+    batch, token, head = ((s or heads.dim) * heads.dtype.size for s in strides(heads)[:3])
     tensor_map = TensorMap(
         heads.pointer + -heads.tokens * token,
         heads.dtype,

@@ -47,6 +47,9 @@ def _path(gpu: Gpu, inputs: dict[str, Heads]) -> Path:
                 f"{name} has head size {heads.dim}, strides {heads.strides} and an address aligned "
                 f"to {heads.align} bytes; wgmma needs contiguous heads, and multiples of 16 bytes",
             )
-        if any(n > 1 and s <= 0 for n, s in zip(heads.shape, heads.strides, strict=True)):
-            return Path("mma", f"{name} has strides {heads.strides}; wgmma needs positive ones")
+        outer = zip(heads.shape[:-1], heads.strides, strict=False)
+        if any(extent > 1 and stride < heads.dim for extent, stride in outer):
+            return Path(
+                "mma", f"{name} has strides {heads.strides}; wgmma needs at least the head size"
+            )
     return Path("wgmma")
