@@ -44,25 +44,27 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
     QueryTiles<Cfg> queries[kStages];
     Tile<T, kKeys, kQueries> ds;
     Statistics<kQueries> statistics[kStages];
-    int ticket;
+    Work work;  // read at each use: the sums leave no registers for it
+    int slice;
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
   auto& shared = *static_cast<Shared*>(ptx::shared_memory());
   ptx::await_prior_grid();
   ptx::admit_next_grid();
 
-  const Scheduler<Cfg, true> scheduler(args.schedule);
-  if constexpr (Cfg::kDeterministic) {
-    if (threadIdx.x == 0) shared.ticket = scheduler.draw(gridDim.x);
-    ptx::sync_block();
+  if (threadIdx.x == 0) {
+    const Scheduler<Cfg, true> scheduler(args.schedule);
+    const u32 id = Cfg::kDeterministic ? scheduler.draw(gridDim.x) : blockIdx.x;
+    shared.work = scheduler.work(id / Cfg::kSlices);
+    shared.slice = id % Cfg::kSlices;
   }
-  const u32 id = Cfg::kDeterministic ? shared.ticket : blockIdx.x;
-  const Work work = scheduler.work(id / Cfg::kSlices);
+  ptx::sync_block();
+  const Work& work = shared.work;
   if (work.tile < 0) return;
-  const int slice = id % Cfg::kSlices, key = work.tile * kKeys, warp = threadIdx.x / kWarpSize;
+  const int slice = Cfg::kSlices > 1 ? shared.slice : 0, warp = threadIdx.x / kWarpSize;
   const Sums& sums = args.results.queries;
-  const Mask mask(args.scores.window, work);
-  const Tiles tiles = Visit<Cfg>::tiles(mask, work);
+  const auto mask = [&] { return Mask(args.scores.window, work); };
+  const Tiles tiles = Visit<Cfg>::tiles(mask(), work);
   const auto request = [&](Visit<Cfg> visit, int stage) {
     shared.queries[stage].request(args.in, work.sequence, work.queries, visit.head,
                                   visit.tile * kQueries);
@@ -75,7 +77,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   Visit<Cfg> visit{work.head * args.scores.group, tiles.last()};
   const int visits = tiles.count * args.scores.group;
   if (visits) {
-    shared.keys.request(args.in, work.sequence, work.keys, work.head, key);
+    shared.keys.request(args.in, work.sequence, work.keys, work.head, work.tile * kKeys);
     request(visit, 0);
   }
   Fragment<kCols> dk[1]{};
@@ -86,8 +88,8 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
     if (kStages == 2 && left > 1) request(next, 1 - stage);
     const auto& queries = shared.queries[stage];
     const WarpGradient<Cfg> gradient(shared.keys, queries, shared.statistics[stage],
-                                     {args.scores, mask, work.sequence, visit.head},
-                                     visit.tile * kQueries, key);
+                                     {args.scores, mask(), work.sequence, visit.head},
+                                     visit.tile * kQueries, work.tile * kKeys);
     const auto p = to_factor<T>(gradient.p[0]), ds = to_factor<T>(gradient.ds[0]);
     shared.ds.store(warp * kFragmentRows, ds);
     warp_product<kQueries, false>(dv, registers_of(&p), queries.d_o, slice * kValueCols);
@@ -102,13 +104,13 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
       warp_product<kKeys, false>(dq, columns_of(shared.ds, down * kFragmentRows), shared.keys.k,
                                  across * kPieceCols);
       const i64 first = sums.index(work, visit.head, visit.tile) * Sums::kPieces;
-      add_share(sums, first + down * Sums::kAcross + across, dq[0], visit.rank(mask, work));
+      add_share(sums, first + down * Sums::kAcross + across, dq[0], visit.rank(mask(), work));
     }
     visit = next;
     stage = kStages - 1 - stage;
   }
-  store_key_gradients(args.results, args.scores, work, key + warp * kFragmentRows, slice, dk[0],
-                      dv[0]);
+  const int key = work.tile * kKeys + warp * kFragmentRows;
+  store_key_gradients(args.results, args.scores, work, key, slice, dk[0], dv[0]);
 }
 
 }  // namespace te

@@ -27,22 +27,28 @@ TE_DEVICE void transpose_quad(Pack<T, kChunk>& pack) {
 template <int kDim, class T, int kCols>
 TE_DEVICE void store_rows(const Rows<T>& rows, int first_col, const Fragment<kCols>& fragment,
                           Floats<2> factor) {
+  constexpr int kVectors = ceil_div(lesser(kCols, kDim), 4 * kChunk);  // of a lane, in a row
+  Pack<T, kChunk> packs[2][kVectors];
+  TE_UNROLL
+  for (int n = 0; n < 2 * kVectors; ++n) {
+    const int half = n / kVectors, v = n % kVectors;
+    packs[half][v] = narrow<T>(Floats<kChunk>::of(
+        [&](int i) { return fragment.at(half, v * kChunk + i) * factor[half]; }));
+    transpose_quad(packs[half][v]);
+  }
+  const int own = first_col + lane_index() % 4 * kChunk;
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int row = fragment.row(half), own = first_col + lane_index() % 4 * kChunk;
-    T* const line = rows.first + row * rows.stride + own;
+    if (fragment.row(half) >= rows.count) return;
+    T* const line = rows.first + fragment.row(half) * rows.stride + own;
     TE_UNROLL
-    for (int col = 0; col < lesser(kCols, kDim); col += 4 * kChunk) {
-      auto pack = narrow<T>(
-          Floats<kChunk>::of([&](int i) { return fragment.at(half, col / 4 + i) * factor[half]; }));
-      transpose_quad(pack);
-      const int left = row < rows.count ? kDim - own - col : 0;
+    for (int v = 0, col = 0; v < kVectors; ++v, col += 4 * kChunk) {
       if constexpr (kDim % kChunk == 0) {
-        if (left > 0) pack.store(line + col);
+        if (own + col < kDim) packs[half][v].store(line + col);
       } else {
         TE_UNROLL
         for (int i = 0; i < kChunk; ++i) {
-          if (i < left) line[col + i] = pack[i];
+          if (own + col + i < kDim) line[col + i] = packs[half][v][i];
         }
       }
     }

@@ -23,21 +23,26 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
     Tile<T, Cfg::kQueryTile, Cfg::kWidth> q;
     Tile<T, kKeys, Cfg::kWidth> k;
     Tile<T, kKeys, Cfg::kValueWidth> v;
+    Work work;  // read at each use: the sums leave no registers for it
+    int key_head;
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
   auto& shared = *static_cast<Shared*>(ptx::shared_memory());
   ptx::await_prior_grid();
   ptx::admit_next_grid();
-  if (Cfg::kDrops && threadIdx.x == 0) save_state(args.scores.dropout);
 
-  const Work work = Scheduler<Cfg, false>(args.schedule).work(blockIdx.x);
+  if (threadIdx.x == 0) {
+    if constexpr (Cfg::kDrops) save_state(args.scores.dropout);
+    shared.work = Scheduler<Cfg, false>(args.schedule).work(blockIdx.x);
+    if (shared.work.tile >= 0) shared.key_head = shared.work.head / args.scores.group;
+  }
+  ptx::sync_block();
+  const Work& work = shared.work;
   if (work.tile < 0) return;
   const int query = work.tile * Cfg::kQueryTile, row = threadIdx.x / kWarpSize * kWarpRows;
-  const Mask mask(args.scores.window, work);
-  const Scores<Cfg> scores(args.scores, mask, work.sequence, work.head);
-  const Tiles tiles = mask.keys_seen<kKeys>(query, Cfg::kQueryTile);
-  const auto keys_of = [&, head = work.head / args.scores.group](const Heads<T>& heads, int tile) {
-    return heads.rows(work.sequence, work.keys, head, tile * kKeys);
+  const Tiles tiles = Mask(args.scores.window, work).keys_seen<kKeys>(query, Cfg::kQueryTile);
+  const auto keys_of = [&](const Heads<T>& heads, int tile) {
+    return heads.rows(work.sequence, work.keys, shared.key_head, tile * kKeys);
   };
 
   if (tiles.count) {
@@ -55,6 +60,8 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
 
     await_tiles();
     if (tile > tiles.first) shared.k.template request<Cfg::kDim, Cfg>(keys_of(args.k, tile - 1));
+    const Mask mask(args.scores.window, work);
+    const Scores<Cfg> scores(args.scores, mask, work.sequence, work.head);
     Factor<T, kKeys> p[kFragments];
     TE_UNROLL
     for (int m = 0; m < kFragments; ++m) {
@@ -66,7 +73,8 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   }
   TE_UNROLL
   for (int m = 0; m < kFragments; ++m) {
-    softmax[m].finish(o[m], scores.gain(), args.results, work, query + row + m * kFragmentRows);
+    softmax[m].finish(o[m], Scores<Cfg>::gain(args.scores), args.results, work,
+                      query + row + m * kFragmentRows);
   }
 }
 

@@ -86,7 +86,23 @@ class Sm90Forward {
       const int query = work.tile * Cfg::kQueryTile + row;
       const Mask mask(args.scores.window, work);
       const Scores<Cfg> scores(args.scores, mask, work.sequence, work.head);
+      // Of the block's tiles, this consumer works only on those that its own queries see.
       const Tiles tiles = tiles_of(mask, work);
+      const int first_query = work.tile * Cfg::kQueryTile + group * kGroupRows;
+      const Tiles own = first_query < work.queries.length
+                            ? mask.keys_seen<kKeys>(first_query, kGroupRows)
+                            : Tiles{};
+      const u32 end = use + tiles.count;
+      const auto skip_to = [&](u32 stop) {
+        for (; use != stop; ++use) {
+          k_ring_.await_full(use);
+          turn.await();
+          turn.pass();
+          k_ring_.release(use);
+          v_ring_.await_full(use);
+          v_ring_.release(use);
+        }
+      };
 
       auto q = take_queries(q_use, group, row);
       Fragment<Cfg::kValueWidth> o{};
@@ -94,45 +110,49 @@ class Sm90Forward {
       Factor<T, kKeys> p;
       OnlineSoftmax<Cfg> softmax;
       const auto start_scores = [&] {
+        turn.await();
         start_product<T, Cfg::kDim, false>(s, q, along(k_[k_ring_.stage(use)]));
       };
       const auto start_values = [&](u32 use) {
         v_ring_.await_full(use);
         start_product<T, kKeys, true>(o, p, down(v_[v_ring_.stage(use)]));
       };
+      // The wait for the next k comes last. Its branch also keeps the assembler from hoisting the
+      // wait for a running product above the softmax.
+      const auto weigh = [&](int tile) {
+        k_ring_.release(use++);
+        softmax.weigh(s, scores, {query, tile * kKeys});
+        pin(s);
+        if (tile > own.first) k_ring_.await_full(use);
+      };
 
-      if (tiles.count) {
+      if (own.count) {
+        skip_to(use + tiles.last() - own.last());
         k_ring_.await_full(use);
         start_scores();
+        turn.pass();
         await_products<0>(s);
-        k_ring_.release(use);
-        softmax.weigh(s, scores, {query, tiles.last() * kKeys});
+        weigh(own.last());
         p = to_factor<T>(s);
-        for (int tile = tiles.last() - 1; tile >= tiles.first; --tile) {
-          k_ring_.await_full(++use);
-          turn.await();
+        for (int tile = own.last() - 1; tile >= own.first; --tile) {
           start_scores();
           start_values(use - 1);
           turn.pass();
           await_products<1>(s);
-          k_ring_.release(use);
-          softmax.weigh(s, scores, {query, tile * kKeys});
-          // This wait is already over. It is here for its branch, without which the assembler would
-          // hoist the next one above the softmax.
-          pin(s);
-          v_ring_.await_full(use - 1);
+          weigh(tile);
           await_products<0>(o, p);
-          v_ring_.release(use - 1);
+          v_ring_.release(use - 2);
           softmax.rescale(o);
           p = to_factor<T>(s);
         }
       }
       if constexpr (!Cfg::kKeepsQueries) q_ring_.release(q_use);
-      if (tiles.count) {
-        start_values(use);
+      if (own.count) {
+        start_values(use - 1);
         await_products<0>(o, p);
-        v_ring_.release(use++);
+        v_ring_.release(use - 1);
       }
+      skip_to(end);
       softmax.finish(o, scores.gain(), args.results, work, query);
     }
   }

@@ -24,16 +24,20 @@ class OnlineSoftmax {
   TE_DEVICE void weigh(Fragment<kCols>& s, const Scores<Cfg>& scores, Corner<false> at) {
     scores.prepare(s, at);
     const float factor = scores.factor();
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float peak = across_quad(fold_row(s, half, Max()), Max()) * factor;
-      const float top = peak > top_[half] + kSlack ? peak : top_[half];
-      decay_[half] = ptx::exp2(top_[half] - top);
-      top_[half] = top;
+    rose_ = !Cfg::kScreens || ptx::warp_any(may_rise(s, 0, factor) | may_rise(s, 1, factor));
+    if (rose_) {
+      TE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float peak = across_quad(fold_row(s, half, Max()), Max()) * factor;
+        const float top = peak > top_[half] + kSlack ? peak : top_[half];
+        decay_[half] = ptx::exp2(top_[half] - top);
+        top_[half] = top;
+        sum_[half] *= decay_[half];
+      }
+      if (!Cfg::kScreens) rose_ = ptx::warp_any(fminf(decay_[0], decay_[1]) < 1);
     }
     s.each([&](float& v, int half, int) { v = ptx::exp2(fmaf(v, factor, -top_[half])); });
-    sum_ =
-        sum_.of([&](int half) { return fmaf(sum_[half], decay_[half], fold_row(s, half, Sum())); });
+    sum_ = sum_.of([&](int half) { return sum_[half] + fold_row(s, half, Sum()); });
     scores.template each_kept<kCols>(at, [&](int half, int i, bool kept) {
       if (!kept) s.at(half, i) = 0;
     });
@@ -41,8 +45,7 @@ class OnlineSoftmax {
 
   template <int kCols>
   TE_DEVICE void rescale(Fragment<kCols>& o) const {
-    if (!ptx::warp_any(fminf(decay_[0], decay_[1]) < 1)) return;
-    o.each([&](float& v, int half, int) { v *= decay_[half]; });
+    if (rose_) o.each([&](float& v, int half, int) { v *= decay_[half]; });
   }
 
   // A row that has seen nothing gets zeros, and a log-sum-exp of -infinity.
@@ -50,18 +53,29 @@ class OnlineSoftmax {
   TE_DEVICE void finish(const Fragment<kCols>& o, float gain, const ForwardResults<T>& results,
                         const Work& work, int query) const {
     const auto lse = results.lse.rows(work.sequence, work.queries, work.head, query);
-    const auto factor = Floats<2>::of([&](int half) {
-      const float sum = across_quad(sum_[half], Sum());
-      if (const int row = o.row(half); lane_index() % 4 == 0 && row < lse.count) {
-        lse.first[row * lse.stride] = (top_[half] + ptx::log2(sum)) * (1 / kLog2E);
-      }
-      return sum == 0 ? 0 : gain * ptx::reciprocal(sum);
-    });
+    const auto sum = sum_.of([&](int half) { return across_quad(sum_[half], Sum()); });
+    const auto factor =
+        sum.of([&](int h) { return sum[h] == 0 ? 0 : gain * ptx::reciprocal(sum[h]); });
+    // A quad's first two lanes take a row each.
+    if (const int lane = lane_index() % 4, row = o.row(lane); lane < 2 && row < lse.count) {
+      const float log = (lane ? top_[1] : top_[0]) + ptx::log2(lane ? sum[1] : sum[0]);
+      lse.first[row * lse.stride] = log * (1 / kLog2E);
+    }
     const auto rows = results.o.rows(work.sequence, work.queries, work.head, query);
     store_rows<Cfg::kValueDim>(rows, 0, o, factor);
   }
 
  private:
+  // A bound that needs no shuffle: the greater of 0 and the thread's own scores. As integers their
+  // bits give just that, and from Hopper on one instruction compares three.
+  template <int kCols>
+  TE_DEVICE bool may_rise(const Fragment<kCols>& s, int half, float factor) const {
+    int bound = 0;
+    TE_UNROLL
+    for (int i = 0; i < s.kPerRow; ++i) bound = greater(bound, bit_cast<int>(s.at(half, i)));
+    return bit_cast<float>(bound) * factor > top_[half] + kSlack;
+  }
+
   // Over this thread's part of a row, in two chains so that neither waits for its own results.
   template <int kCols, class Op>
   static TE_DEVICE float fold_row(const Fragment<kCols>& s, int half, Op op) {
@@ -74,6 +88,7 @@ class OnlineSoftmax {
   // Finite, so that a hidden score has the weight 0 even when it comes first.
   Floats<2> top_{-Format<float>::kMax, -Format<float>::kMax};
   Floats<2> sum_{}, decay_;
+  bool rose_;  // whether `decay_` applies
 };
 
 }  // namespace te

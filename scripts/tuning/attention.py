@@ -4,6 +4,7 @@ The winners go first among the candidates of te_rtc/ops/attention/tuning.py.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -24,7 +25,6 @@ _ROUNDS = 4
 
 
 def _candidates(start: Tuning, forward: bool, hopper: bool) -> Iterator[Tuning]:
-    yield start
     if forward and hopper:
         tiles = (128, 128), (128, 176), (128, 192), (192, 64), (192, 128), (192, 192)
         for (queries, keys), keeps in product(tiles, (False, True)):
@@ -44,10 +44,11 @@ def _candidates(start: Tuning, forward: bool, hopper: bool) -> Iterator[Tuning]:
             yield replace(start, query_tile=queries, key_tile=keys, warps=keys // 16, stages=stages)
 
 
-def _plans(gpu: Gpu, task: Task, call: Call) -> dict[Tuning, Plan]:
+def _plans(gpu: Gpu, task: Task, call: Call, changes: list[dict[str, Any]]) -> dict[Tuning, Plan]:
     """Those that fit, from the current choice on."""
     start, hopper = space.default_of(gpu, call), task.family == "attention"
-    tunings = _candidates(start, task.case.startswith("fwd"), hopper)
+    asked = [replace(start, **each) for each in changes]
+    tunings = start, *(asked or _candidates(start, task.case.startswith("fwd"), hopper))
     plans = {tuning: space.plan_with(gpu, call, tuning) for tuning in tunings}
     return {
         tuning: plan
@@ -95,12 +96,20 @@ def _time(task: Task, call: Call, plans: dict[Tuning, Plan]) -> None:
         print(f"  {task.flops / us / 1e6:4.0f} TFLOP/s  {name}")
 
 
+def knobs(text: str) -> dict[str, Any]:
+    pairs = (pair.split("=") for pair in text.split(","))
+    return {knob: json.loads(value.lower()) for knob, value in pairs}
+
+
 def main() -> None:
     families = "attention", "attention_portable"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", nargs="+", choices=families, default=families)
     parser.add_argument("--cases", nargs="+", choices=FAMILIES["attention"].cases)
     parser.add_argument("--shapes", nargs="+")
+    parser.add_argument(
+        "--changes", nargs="+", type=knobs, default=[], help="such as stages=3,warps=8"
+    )
     parser.add_argument("--compile-only", action="store_true", help="fill the cache; needs no GPU")
     args = parser.parse_args()
 
@@ -113,7 +122,7 @@ def main() -> None:
                 replace(ARCHITECTURES[capability], sms=own.sms, forced=True) if capability else own
             )
             call = space.call_of(task.case, task.shape)
-            plans = _plans(gpu, task, call)
+            plans = _plans(gpu, task, call, args.changes)
             usable = pool.map(_is_usable, plans.values(), repeat(gpu))
             plans = {t: plan for (t, plan), fits in zip(plans.items(), usable, strict=True) if fits}
             if args.compile_only:

@@ -112,9 +112,10 @@ def _check(result: tuple[Any, ...]) -> Any:
 
 def _fetch(program: Any, what: str) -> bytes:
     nvrtc = bindings.load("nvrtc")
-    buffer: bytes = b" " * _check(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+    # Not bytes: those of length 1, as for an empty log, are shared by the whole interpreter.
+    buffer = bytearray(_check(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
     _check(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
-    return buffer
+    return bytes(buffer)
 
 
 def _compile(unit: str, instance: str, sources: dict[str, str], gpu: Gpu) -> Binary:

@@ -65,16 +65,14 @@ def test_a_graph_replays_with_new_lengths_and_a_new_seed(streams):
 
     def step():
         o, saved = te.attention(*inputs, **options)
-        return o, saved.lse, te.attention_bwd(do, *inputs, o, saved)
+        return o, saved.lse, te.attention_bwd(do, *inputs, o, saved, deterministic=True)
 
     step()
     library.synchronize()
     with library.capture("thread_local"):
         results = step()
     for shorter in (0, 20):
-        for name, side in ("cu_seqlens_q", call.queries), ("cu_seqlens_kv", call.keys):
-            batch, span = side.spans[-1]
-            side.spans[-1] = batch, slice(span.start, span.stop - shorter)
+        for name in "cu_seqlens_q", "cu_seqlens_kv":
             call.arguments[name][-1] -= shorter
         call.arguments["rng_state"] += 1
         sources = {name: backend.put(array) for name, array in call.arguments.items()}
@@ -83,4 +81,6 @@ def test_a_graph_replays_with_new_lengths_and_a_new_seed(streams):
         library.synchronize()
         library.replay()
         library.synchronize()
-        assert_accurate(call, call.fetched(backend, *results))
+        replayed, fresh = (call.fetched(backend, *each) for each in (results, step()))
+        for name, result in replayed.items():
+            assert_same(result, fresh[name])

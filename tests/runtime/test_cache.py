@@ -136,6 +136,11 @@ def test_a_compile_error_shows_the_log_and_stores_nothing(folder):
     assert not folder.exists()
 
 
+def test_an_empty_log_leaves_the_interpreters_shared_bytes_alone(folder):
+    assert as_a_new_process(gpu=replace(ARCHITECTURES[80], forced=True)).log == ""
+    assert [bytes([byte])[0] for byte in range(256)] == list(range(256))
+
+
 def test_racing_threads_compile_once(folder):
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(compiler.compile_kernel, [KERNEL] * 8, [HOPPER] * 8))) == 1

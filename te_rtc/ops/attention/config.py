@@ -43,4 +43,5 @@ class AttentionConfig(ShapeConfig):
     slices: int
     takes_turns: bool
     keeps_queries: bool
+    screens: bool
     shared_bytes: int

@@ -141,6 +141,7 @@ def _configure(gpu: Gpu, problem: Problem, job: Job, t: Tuning) -> AttentionConf
         slices=tuning.slices(job),
         takes_turns=t.takes_turns,
         keeps_queries=t.keeps_queries,
+        screens=t.screens,
         shared_bytes=shared_bytes,
     )
 

@@ -41,6 +41,7 @@ class Tuning:
     registers: int = 255
     takes_turns: bool = False
     keeps_queries: bool = False
+    screens: bool = True
 
 
 def slices(job: Job) -> int:
@@ -80,11 +81,13 @@ def choose(gpu: Gpu, job: Job) -> Tuning:
 
 def _forward(job: Job, width: int) -> Iterator[Tuning]:
     if width <= 128 and not job.crowded:
-        yield Tuning(128, 64, warps=4)
+        yield Tuning(128, 128 if width <= 64 else 64, warps=4)
     yield Tuning(64, 64, warps=4)
 
 
 def _backward(job: Job, width: int) -> Iterator[Tuning]:
+    if width == 64 and not job.crowded:
+        yield Tuning(128, 64, warps=4)
     for query_tile in (32, 16) if job.crowded else (64, 32, 16):
         for key_tile, stages in ((128, 2), (128, 1), (64, 2), (64, 1)):
             yield Tuning(query_tile, key_tile, key_tile // 16, stages)
@@ -92,15 +95,14 @@ def _backward(job: Job, width: int) -> Iterator[Tuning]:
 
 def _sm90_forward(job: Job, width: int) -> Iterator[Tuning]:
     if width == 64 and not job.crowded:
-        yield Tuning(192, 128, 12, stages=3, outer_stages=2, registers=160, takes_turns=True)
+        yield Tuning(192, 128, 12, stages=4, outer_stages=2, registers=160, takes_turns=True)
     for key_tile in (64,) if job.crowded or job.value_dim > 128 else (128, 64):
         for outer in (2, 1):
             yield Tuning(128, key_tile, 8, 2, outer, registers=240, takes_turns=True)
 
 
 def _sm90_backward(job: Job, width: int) -> Iterator[Tuning]:
-    for stages in (3, 2):
-        yield Tuning(128 * 64 // width, 128, 8, stages, outer_stages=2, registers=240)
+    yield Tuning(128 * 64 // width, 128, 8, stages=2, outer_stages=2, registers=240)
 
 
 _CANDIDATES = {
