@@ -1,4 +1,4 @@
-"""Picks the tiles: a pure function of the GPU, the head sizes and the options, never of a length."""
+"""Picks the tiles: a pure function of the GPU, the head sizes and the options, not of a length."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
