@@ -22,9 +22,12 @@ from tests.samples import SAMPLES
 
 every_gpu = pytest.mark.parametrize("gpu", ARCHITECTURES.values(), ids=lambda gpu: gpu.target)
 
-# The benchmark's cases at the standard shapes, which those of cuBLASLt and the host do not use.
+# The benchmark's cases that are our kernels' own. Attention's masks come at run time.
 TUNED = [family for family in FAMILIES.values() if family.shapes == SHAPES]
 CASES = [case for family in TUNED for case in family.cases]
+SHAPES_OF = dict.fromkeys(CASES, SHAPES) | dict.fromkeys(
+    ("fwd", "bwd"), FAMILIES["attention"].shapes
+)
 
 ASM = re.compile(r"\b_*asm_*\b")
 
@@ -118,9 +121,9 @@ def test_every_kernel_has_a_sample_and_compiles(source, gpu):
 
 
 @every_gpu
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", SHAPES_OF)
 def test_tuned_kernels_fit_and_spill_nothing(case, gpu):
-    for shape in SHAPES:
+    for shape in SHAPES_OF[case]:
         for launch in launches(call_of(case, shape).plan(gpu)):
             require_fit(launch, gpu)
             spills = re.findall(r"(\d+) bytes spill", compile_kernel(launch.kernel, gpu).log)

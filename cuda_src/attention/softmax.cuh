@@ -24,7 +24,7 @@ class OnlineSoftmax {
   TE_DEVICE void weigh(Fragment<kCols>& s, const Scores<Cfg>& scores, Corner<false> at) {
     scores.prepare(s, at);
     const float factor = scores.factor();
-    rose_ = !Cfg::kScreens || ptx::warp_any(may_rise(s, 0, factor) | may_rise(s, 1, factor));
+    rose_ = ptx::warp_any(may_rise(s, 0, factor) | may_rise(s, 1, factor));
     if (rose_) {
       TE_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -34,7 +34,6 @@ class OnlineSoftmax {
         top_[half] = top;
         sum_[half] *= decay_[half];
       }
-      if (!Cfg::kScreens) rose_ = ptx::warp_any(fminf(decay_[0], decay_[1]) < 1);
     }
     s.each([&](float& v, int half, int) { v = ptx::exp2(fmaf(v, factor, -top_[half])); });
     sum_ = sum_.of([&](int half) { return sum_[half] + fold_row(s, half, Sum()); });

@@ -94,8 +94,7 @@ TE_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define TE_D32(i) TE_D8(i), TE_D8(i + 8), TE_D8(i + 16), TE_D8(i + 24)
 #define TE_SUMS_64 TE_D32(0)
 #define TE_SUMS_128 TE_SUMS_64, TE_D32(32)
-#define TE_SUMS_176 TE_SUMS_128, TE_D8(64), TE_D8(72), TE_D8(80)
-#define TE_SUMS_192 TE_SUMS_176, TE_D8(88)
+#define TE_SUMS_192 TE_SUMS_128, TE_D32(64)
 #define TE_SUMS_256 TE_SUMS_192, TE_D32(96)
 
 #define TE_TEN(i) ",%" #i "0,%" #i "1,%" #i "2,%" #i "3,%" #i "4" \
@@ -105,7 +104,6 @@ TE_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define TE_90 TE_60 TE_TEN(6) TE_TEN(7) TE_TEN(8)
 #define TE_NAMES_64 TE_30 ",%30,%31"
 #define TE_NAMES_128 TE_60 ",%60,%61,%62,%63"
-#define TE_NAMES_176 TE_60 TE_TEN(6) TE_TEN(7) ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define TE_NAMES_192 TE_90 ",%90,%91,%92,%93,%94,%95"
 #define TE_NAMES_256 TE_90 TE_TEN(9) TE_TEN(10) TE_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
@@ -133,7 +131,6 @@ TE_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 TE_WARPGROUP_MMA(64, 32, 33, 34, 35, 36, 37, 38)
 TE_WARPGROUP_MMA(128, 64, 65, 66, 67, 68, 69, 70)
-TE_WARPGROUP_MMA(176, 88, 89, 90, 91, 92, 93, 94)
 TE_WARPGROUP_MMA(192, 96, 97, 98, 99, 100, 101, 102)
 TE_WARPGROUP_MMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on

@@ -26,7 +26,7 @@ _ROUNDS = 4
 
 def _candidates(start: Tuning, forward: bool, hopper: bool) -> Iterator[Tuning]:
     if forward and hopper:
-        tiles = (128, 128), (128, 176), (128, 192), (192, 64), (192, 128), (192, 192)
+        tiles = (128, 128), (128, 192), (192, 64), (192, 128), (192, 192)
         for (queries, keys), keeps in product(tiles, (False, True)):
             shaped = replace(start, query_tile=queries, key_tile=keys, warps=queries // 16)
             shaped = replace(shaped, registers=240 if queries == 128 else 160, keeps_queries=keeps)

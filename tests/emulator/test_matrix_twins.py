@@ -25,7 +25,7 @@ class Config:
 SOURCE = str(Path(__file__).parent / "kernels/probe_matrix.cu")
 WARPS = [Kernel(SOURCE, "probe_warp", Config(dtype)) for dtype in (float16, bfloat16)]
 # Each width has its own asm text.
-WIDTHS = {64: float16, 128: bfloat16, 176: float16, 192: bfloat16, 256: bfloat16}
+WIDTHS = {64: float16, 128: bfloat16, 192: float16, 256: bfloat16}
 WARPGROUPS = [Kernel(SOURCE, "probe_warpgroup", Config(t, cols)) for cols, t in WIDTHS.items()]
 
 

@@ -43,5 +43,4 @@ class AttentionConfig(ShapeConfig):
     slices: int
     takes_turns: bool
     keeps_queries: bool
-    screens: bool
     shared_bytes: int

@@ -110,7 +110,6 @@ def _job(kernel: tuning.KernelName, problem: Problem, inputs: tuple[Heads, ...])
         problem.q.dim,
         problem.v.dim,
         aligned=all(map(is_aligned, inputs)),
-        banded=problem.window != (-1, -1),
         plain=not (problem.bias or problem.dropout),
     )
 
@@ -141,7 +140,6 @@ def _configure(gpu: Gpu, problem: Problem, job: Job, t: Tuning) -> AttentionConf
         slices=tuning.slices(job),
         takes_turns=t.takes_turns,
         keeps_queries=t.keeps_queries,
-        screens=t.screens,
         shared_bytes=shared_bytes,
     )
 

@@ -22,7 +22,6 @@ class Job:
     dim: int
     value_dim: int
     aligned: bool
-    banded: bool  # by a causal mask or a window
     plain: bool  # no bias and no dropout
 
     @property
@@ -41,7 +40,6 @@ class Tuning:
     registers: int = 255
     takes_turns: bool = False
     keeps_queries: bool = False
-    screens: bool = True
 
 
 def slices(job: Job) -> int:
@@ -74,20 +72,26 @@ def shared_bytes(job: Job, t: Tuning) -> int:
 
 
 def choose(gpu: Gpu, job: Job) -> Tuning:
-    """The first candidate that fits. Their order is from scripts/tuning on an H100."""
-    candidates = _CANDIDATES[job.kernel](job, max(widths(job)))
+    """The first candidate that fits. Their order is from scripts/tuning/attention.py on an H100."""
+    width = max(widths(job))
+    if job.kernel.startswith("sm90"):
+        candidates = (_sm90_forward if job.kernel == "sm90_forward" else _sm90_backward)(job, width)
+    else:
+        # On Blackwell the largest tiles spill, so a block walks over half as much at a time.
+        step = (128 if width <= 64 else 64) // (2 if gpu.capability >= 100 else 1)
+        candidates = (_forward if job.kernel == "forward" else _backward)(job, width, step)
     return next(t for t in candidates if shared_bytes(job, t) <= gpu.shared_bytes)
 
 
-def _forward(job: Job, width: int) -> Iterator[Tuning]:
+def _forward(job: Job, width: int, step: int) -> Iterator[Tuning]:
     if width <= 128 and not job.crowded:
-        yield Tuning(128, 128 if width <= 64 else 64, warps=4)
+        yield Tuning(128, step, warps=4)
     yield Tuning(64, 64, warps=4)
 
 
-def _backward(job: Job, width: int) -> Iterator[Tuning]:
-    if width == 64 and not job.crowded:
-        yield Tuning(128, 64, warps=4)
+def _backward(job: Job, width: int, step: int) -> Iterator[Tuning]:
+    if width <= 128 and not job.crowded:
+        yield Tuning(step, 64, warps=4)  # two blocks share an SM, and hide each other's loads
     for query_tile in (32, 16) if job.crowded else (64, 32, 16):
         for key_tile, stages in ((128, 2), (128, 1), (64, 2), (64, 1)):
             yield Tuning(query_tile, key_tile, key_tile // 16, stages)
@@ -96,6 +100,8 @@ def _backward(job: Job, width: int) -> Iterator[Tuning]:
 def _sm90_forward(job: Job, width: int) -> Iterator[Tuning]:
     if width == 64 and not job.crowded:
         yield Tuning(192, 128, 12, stages=4, outer_stages=2, registers=160, takes_turns=True)
+    if width == 128 and not job.crowded:
+        yield Tuning(128, 128, 8, stages=2, outer_stages=2, registers=240, keeps_queries=True)
     for key_tile in (64,) if job.crowded or job.value_dim > 128 else (128, 64):
         for outer in (2, 1):
             yield Tuning(128, key_tile, 8, 2, outer, registers=240, takes_turns=True)
@@ -103,11 +109,3 @@ def _sm90_forward(job: Job, width: int) -> Iterator[Tuning]:
 
 def _sm90_backward(job: Job, width: int) -> Iterator[Tuning]:
     yield Tuning(128 * 64 // width, 128, 8, stages=2, outer_stages=2, registers=240)
-
-
-_CANDIDATES = {
-    "forward": _forward,
-    "backward": _backward,
-    "sm90_forward": _sm90_forward,
-    "sm90_backward": _sm90_backward,
-}
