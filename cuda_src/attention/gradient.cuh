@@ -26,7 +26,11 @@ TE_DEVICE void recompute_weights(Fragment<kCols>& s, const float* lse, const Sco
                                  Corner<true> at) {
   scores.prepare(s, at);
   const float factor = scores.factor();
-  s.each([&](float& v, int, int i) { v = ptx::exp2(fmaf(v, factor, -of_column(lse, i))); });
+  s.each([&](float& v, int, int i) {
+    const float log = fmaf(v, factor, -of_column(lse, i));
+    // Under a huge bias, the rounding of lse alone could overflow a weight.
+    v = ptx::exp2(Cfg::kBiased && log > 0 ? 0 : log);
+  });
 }
 
 // Turns dp into ds, and applies dropout to p.

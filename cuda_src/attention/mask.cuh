@@ -41,19 +41,21 @@ class Mask {
     return tiles<kTile>(key - high_, lesser(key + count, keys_) - low_, queries_);
   }
 
-  // Sets hidden scores to -infinity; those of queries past the last may be left. A fragment that is
-  // inside the band costs three comparisons.
+  // Sets hidden scores to -infinity. Where rows are queries, those past the last are left, as they
+  // mix with no other. A fragment that is inside the band costs a few comparisons.
   template <bool kRowsAreKeys, int kCols>
   TE_DEVICE void apply(Fragment<kCols>& s, Corner<kRowsAreKeys> at) const {
     const int last_key = at.key + (kRowsAreKeys ? kFragmentRows : kCols) - 1;
     const int last_query = at.query + (kRowsAreKeys ? kCols : kFragmentRows) - 1;
-    if (last_key < keys_ && last_key - at.query <= high_ && at.key - last_query >= low_) return;
+    const bool real = last_key < keys_ && (!kRowsAreKeys || last_query < queries_);
+    if (real && last_key - at.query <= high_ && at.key - last_query >= low_) return;
     u64 visible[2];
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
       if constexpr (kRowsAreKeys) {
         const int key = at.key_at(half, 0), shift = key - at.query;
-        visible[half] = columns<kCols>(shift - high_, key < keys_ ? shift - low_ + 1 : 0);
+        const int end = key < keys_ ? lesser(shift - low_ + 1, queries_ - at.query) : 0;
+        visible[half] = columns<kCols>(shift - high_, end);
       } else {
         const int shift = at.query_at(half, 0) - at.key;
         visible[half] = columns<kCols>(shift + low_, lesser(shift + high_ + 1, keys_ - at.key));

@@ -15,8 +15,9 @@ struct ForwardResults {
 template <class Cfg>
 class OnlineSoftmax {
   // Weights are relative to `top_`, which follows a row's maximum only once that has left it this
-  // many powers of two behind. So after the first tile the output is seldom rescaled.
-  static constexpr float kSlack = 8;
+  // many powers of two behind. So after the first tiles the output is seldom rescaled. The slack is
+  // small so that a key that dominates its row has the weight 1, which 16 bits hold exactly.
+  static constexpr float kSlack = 3;
 
  public:
   // Turns q k^T into weights. `rescale` must follow, before their product with v is added.
@@ -28,8 +29,7 @@ class OnlineSoftmax {
     if (rose_) {
       TE_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const float peak = across_quad(fold_row(s, half, Max()), Max()) * factor;
-        const float top = peak > top_[half] + kSlack ? peak : top_[half];
+        const float top = fmaxf(top_[half], across_quad(fold_row(s, half, Max()), Max()) * factor);
         decay_[half] = ptx::exp2(top_[half] - top);
         top_[half] = top;
         sum_[half] *= decay_[half];

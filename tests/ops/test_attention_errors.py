@@ -161,3 +161,13 @@ def test_the_limits_on_tokens():
     assert te.attention_support(batch, batch, batch).reason is None
     reason = te.attention_support(batch, batch, batch, cu_seqlens_q=np.zeros(9, "int32")).reason
     assert reason == f"q has {2**31} tokens; with lengths, use at most {2**31 - 1}"
+
+
+@pytest.mark.parametrize(("queries", "keys", "name"), [(2**28, 1, "q"), (1, 2**28, "k")])
+def test_the_limit_on_tiles(queries, keys, name):
+    def reason(heads):
+        q, k = (spread(1, tokens, heads, 8) for tokens in (queries, keys))
+        return te.attention_support(q, k, k).reason
+
+    assert reason(31) is None
+    assert re.match(f"{name} has heads .* = {2**29 + 32}; split .* at most {2**29}", reason(32))

@@ -6,6 +6,7 @@ from te_rtc.ops.attention.layout import LAYOUTS, Part
 from te_rtc.ops.attention.problem import MAX_DIM, MAX_TOKENS, Heads
 
 _MAX_INT32 = (1 << 31) - 1
+_MAX_TILES = 1 << 29  # the kernels number their work in 32 bits, and no tile has under 16 rows
 _AXES = {"b": "batch", "s": "tokens", "t": "tokens", "h": "heads", "d": "dim"}
 
 
@@ -60,6 +61,12 @@ def count_sequences(q: Heads, k: Heads, args: Specs) -> int:
         kv = "cu_seqlens_kv" if k.ragged else k.pointer.buffer
         source = "cu_seqlens_q" if q.ragged else "q"
         raise ValueError(f"{kv} has {own} sequences; use as many as {source} has, {sequences}")
+    for side in (q, k):
+        if (tiles := side.heads * (sequences + side.shape[0] * side.tokens // 16)) > _MAX_TILES:
+            raise ValueError(
+                f"{side.pointer.buffer} has heads * (sequences + tokens / 16) = {tiles}; "
+                f"split the batch, so that this is at most {_MAX_TILES}"
+            )
     if "cu_seqlens_q" in args or "cu_seqlens_kv" in args:
         for side in (q, k):
             name, total = side.pointer.buffer, side.shape[0] * side.tokens

@@ -16,6 +16,7 @@ from te_rtc.ops.attention.problem import Heads, Problem
 
 _MOST_ROWS = 256  # of a block: few, so that it can leave out most of the keys that a mask hides
 _MOST_SCORES = 1 << 22
+_LOWEST_SCORE = np.finfo(np.float32).min * np.log(2)  # the kernels hold scores in units of log 2
 
 _Index: TypeAlias = tuple[int, slice, int]  # batch, tokens, head
 
@@ -42,10 +43,11 @@ def forward(problem: Problem, arrays: HostArrays) -> None:
         scores = _scores(problem, arrays, block)
         top = scores.max(-1, keepdims=True, initial=-np.inf)
         top[top == -np.inf] = 0
-        lse = top + np.log(np.exp(scores - top).sum(-1, keepdims=True))
-        weights = _probabilities(scores, lse) * _dropout(problem, arrays, block)
+        weights = np.exp(scores - top)
+        total = weights.sum(-1, keepdims=True)
+        weights *= _dropout(problem, arrays, block) / np.maximum(total, 1)  # 0 if it sees nothing
         arrays["o"][block.queries] = weights @ arrays["v"][block.keys].astype(np.float64)
-        arrays["lse"][block.queries] = lse[:, 0]
+        arrays["lse"][block.queries] = (top + np.log(total))[:, 0]
 
 
 def backward(problem: Problem, arrays: HostArrays) -> None:
@@ -110,6 +112,7 @@ def _scores(problem: Problem, arrays: HostArrays, block: _Block) -> HostArray:
     if "bias" in arrays:
         bias, covered = _bias_over(block, arrays["bias"])
         scores[covered] += bias.astype(np.float64) * (scale if problem.scales_bias else 1)
+        scores[scores < _LOWEST_SCORE] = -np.inf
     i, j = block.positions
     ahead = j - (i + block.shift)
     if problem.alibi:
@@ -135,7 +138,7 @@ def _slope(head: int, heads: int) -> float:
 
 
 def _probabilities(scores: HostArray, lse: HostArray) -> HostArray:
-    return np.where(lse == -np.inf, 0, np.exp(scores - lse))
+    return np.where(lse == -np.inf, 0, np.exp(np.minimum(scores - lse, 0)))
 
 
 def _dropout(problem: Problem, arrays: HostArrays, block: _Block) -> HostArray | float:
