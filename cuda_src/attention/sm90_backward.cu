@@ -197,8 +197,8 @@ class Sm90Backward {
   Tile<T, kKeys, kQueries> ds_[Cfg::kOuterStages];
   Piece<Cfg::kRun> shares_[kWarps];
   Statistics<kQueries> statistics_[Cfg::kStages];
-  Ring<1> key_ring_;
-  Ring<Cfg::kStages> query_ring_;
+  Ring<1, Reader::kThread> key_ring_;
+  Ring<Cfg::kStages, Reader::kThread> query_ring_;
   Ring<Cfg::kOuterStages> ds_ring_;
   Work work_;  // comes with k and v
 };

@@ -178,7 +178,7 @@ class Sm90Forward {
   Tile<T, Cfg::kQueryTile, Cfg::kWidth> q_[Cfg::kOuterStages];
   Tile<T, kKeys, Cfg::kWidth> k_[Cfg::kStages];
   Tile<T, kKeys, Cfg::kValueWidth> v_[Cfg::kStages];
-  Ring<Cfg::kOuterStages> q_ring_;
+  Ring<Cfg::kOuterStages, Reader::kThread> q_ring_;
   Ring<Cfg::kStages> k_ring_, v_ring_;
   Work work_[Cfg::kOuterStages];  // comes with q
 };

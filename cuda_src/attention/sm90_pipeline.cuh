@@ -6,14 +6,19 @@
 
 namespace te {
 
+// Who releases a stage. Tiles that only wgmma reads take one arrival for each warp. Where threads
+// read for themselves each one arrives, which is an order that racecheck can follow.
+enum class Reader { kWarp, kThread };
+
 // The barriers of a ring. Both sides count its uses, and use n is of the stage n % kStages.
-template <int kStages>
+template <int kStages, Reader kReader = Reader::kWarp>
 class Ring {
  public:
   static TE_DEVICE int stage(u32 use) { return use % kStages; }
 
-  // Each filler and each reader arrives once: a whole warp, or the producer.
-  TE_DEVICE void init(int fillers, int readers) {
+  // A filler is a whole warp, or the producer.
+  TE_DEVICE void init(int fillers, int reading_warps) {
+    const int readers = reading_warps * (kReader == Reader::kThread ? kWarpSize : 1);
     for (u64& barrier : full_) ptx::mbarrier_init(&barrier, fillers);
     for (u64& barrier : empty_) ptx::mbarrier_init(&barrier, readers);
   }
@@ -28,7 +33,10 @@ class Ring {
   }
 
   TE_DEVICE void fill(u32 use) { arrive(full_[stage(use)]); }
-  TE_DEVICE void release(u32 use) { arrive(empty_[stage(use)]); }
+  TE_DEVICE void release(u32 use) {
+    kReader == Reader::kThread ? ptx::mbarrier_arrive(&empty_[stage(use)])
+                               : arrive(empty_[stage(use)]);
+  }
 
  private:
   static TE_DEVICE void await(u64& barrier, u32 phase) {
