@@ -147,7 +147,6 @@ BAD = {
     "transpose": [
         *bad_axes(),
         ({"x": array(*SHAPE, dtype="complex64")}, TypeError, "dtype of x"),
-        ({"x": array(*SHAPE, dtype="int64")}, TypeError, "dtype of x is int64; use one of "),
         ({"x": [[1]]}, TypeError, "^x is of type list"),
     ],
     "update_scale": [

@@ -33,3 +33,8 @@ def test_flatten_axis(backend, shape):
     x = random_bits(*shape, dtype="uint8")
     assert_same(backend.get(te.transpose(backend.put(x))), x.transpose(2, 0, 1))
     assert_same(backend.get(te.transpose(backend.put(x), flatten_axis=1)), x.transpose(1, 2, 0))
+
+
+def test_wider_types_are_refused():
+    with pytest.raises(TypeError, match="dtype of x is int64; use one of "):
+        te.transpose(np.zeros((2, 3), "int64"))
