@@ -1,0 +1,1 @@
+"""Whether a small GPT learns as well in FP8 as in BF16."""
