@@ -1,0 +1,136 @@
+"""Recipes: immutable values that say how each operand of a layer's products is cast to FP8."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache
+from typing import ClassVar, Literal, TypeAlias
+
+from te_rtc.array.cast import ScaleUpdate, update_scale
+from te_rtc.core.errors import require_bool, require_choice, require_int
+from te_rtc.core.quantizers import MXFP8, Array, Block, Current, Delayed, Layout, Quantizer
+from te_rtc.ops.update_scale import UpdateScale
+
+Role: TypeAlias = Literal["input", "weight", "gradient"]
+
+_current, _block, _mxfp8 = cache(Current), cache(Block), cache(MXFP8)  # made on every pass
+
+
+class Format(StrEnum):
+    E4M3 = "E4M3"
+    HYBRID = "HYBRID"  # E5M2 for gradients, E4M3 for the rest
+
+    def __repr__(self) -> str:
+        return f"Format.{self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ABC):
+    fp8_format: Format = Format.HYBRID
+
+    # Whether the forward product may keep its partial sums in the tensor cores.
+    fast_forward: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_choice("fp8_format", self.fp8_format, [each.value for each in Format])
+        object.__setattr__(self, "fp8_format", Format(self.fp8_format))
+
+    def dtype(self, role: Role) -> str:
+        return "e5m2" if role == "gradient" and self.fp8_format is Format.HYBRID else "e4m3"
+
+    @abstractmethod
+    def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
+        """`scale` is for the inputs and gradients of DelayedScaling."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelayedScaling(Recipe):
+    """One scale for each tensor, chosen from the amaxes of the last `amax_history_len` steps.
+
+    A cast then reads its input once. Weights are scaled by their own amax, and so have no state.
+    """
+
+    margin: float = 0
+    amax_history_len: int = 1024
+    amax_compute_algo: Literal["max", "most_recent"] = "max"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
+        UpdateScale(margin=self.margin)
+        require_int("amax_history_len", self.amax_history_len)
+        if self.amax_history_len < 1:
+            raise ValueError(f"amax_history_len is {self.amax_history_len}; use 1 or more")
+
+    def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
+        if role == "weight":
+            return _current(layout=layout)
+        return Delayed(scale, dtype=self.dtype(role), layout=layout)
+
+    def update(self, role: Role, history: Array, scale: Array) -> ScaleUpdate:
+        """te.update_scale under this recipe. A tensor with no amax in row 0 is left alone."""
+        return update_scale(
+            history,
+            scale,
+            dtype=self.dtype(role),
+            margin=self.margin,
+            algo=self.amax_compute_algo,
+            skip_unused=True,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8CurrentScaling(Recipe):
+    """One scale for each tensor, from its own amax. It has no state."""
+
+    use_power_2_scales: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_bool("use_power_2_scales", self.use_power_2_scales)
+
+    def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
+        return _current(dtype=self.dtype(role), layout=layout, power_of_two=self.use_power_2_scales)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8BlockScaling(Recipe):
+    """One scale for each 128 x 128 block of a weight, and each 128 values of anything else."""
+
+    fp8_format: Format = Format.E4M3
+    use_f32_scales: bool = False
+
+    fast_forward: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_bool("use_f32_scales", self.use_f32_scales)
+
+    def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
+        return _block(
+            (128, 128) if role == "weight" else (1, 128),
+            dtype=self.dtype(role),
+            layout=layout,
+            power_of_two=not self.use_f32_scales,
+            scales="padded",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXFP8BlockScaling(Recipe):
+    """One power of two for each 32 values. Its products are FP8 from compute capability 10.0."""
+
+    fp8_format: Format = Format.E4M3
+
+    fast_forward: ClassVar[bool] = False
+
+    def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
+        return _mxfp8(dtype=self.dtype(role), layout=layout, scales="swizzled")
+
+
+def require_recipe(recipe: object) -> None:
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(
+            f"recipe is {recipe!r}; use DelayedScaling(), Float8CurrentScaling(), "
+            "Float8BlockScaling(), MXFP8BlockScaling(), or None for no FP8"
+        )
