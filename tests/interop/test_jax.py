@@ -26,7 +26,8 @@ from tests.interop.cases import (
 )
 
 jax = pytest.importorskip("jax")
-kind = pytest.importorskip("te_rtc.interop.jax")
+callback = pytest.importorskip("te_rtc.interop.jax.callback")
+primitive = pytest.importorskip("te_rtc.interop.jax.primitive")
 
 CPU = Jax("cpu")
 STREAM = 0x500
@@ -142,29 +143,12 @@ def test_a_jitted_call_follows_its_arguments_to_the_cpu():
     assert_same(CPU.get(jax.jit(copy)(CPU.put(normal(3, 5)))), normal(3, 5))
 
 
-def test_gradients_and_vmap_fail_plainly():
+def test_gradients_fail_plainly():
     x = CPU.put(normal(3, 5, dtype=np.float32))
     with pytest.raises(NotImplementedError, match="cannot differentiate te_rtc's Copy"):
         jax.grad(lambda x: copy(x).sum())(x)
-    with pytest.raises(NotImplementedError, match="vmap cannot map te_rtc's Copy"):
-        jax.vmap(copy)(x)
     gradient = jax.grad(lambda x: (x * copy(jax.lax.stop_gradient(x))).sum())(x)
     assert_same(CPU.get(gradient), CPU.get(x))
-
-
-def test_sharded_arrays_are_refused():
-    code = """
-import jax, numpy as np, pytest
-from tests.interop.cases import copy
-mesh = jax.sharding.Mesh(np.array(jax.devices()), ("rows",))
-x = jax.device_put(np.ones((4, 4), "float32"), jax.NamedSharding(mesh, jax.P("rows")))
-for function in copy, jax.jit(copy):
-    with pytest.raises(ValueError, match="x is spread over 2 devices"):
-        function(x)
-second = jax.devices()[1]
-assert copy(jax.device_put(x, second)).devices() == {second}
-"""
-    run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 
 
 def test_a_failing_callback_is_an_xla_error():
@@ -194,27 +178,27 @@ def driver(monkeypatch):
         seen.ordinals.append(ordinal)
         return execute
 
-    def with_stream(callback, *args, real=kind.buffer_callback, **options):
+    def with_stream(body, *args, real=callback.buffer_callback, **options):
         context = SimpleNamespace(stream=STREAM)
-        return real(lambda _, *buffers: callback(context, *buffers), *args, **options)
+        return real(lambda _, *buffers: body(context, *buffers), *args, **options)
 
     def device(ordinal):
         return SimpleNamespace(gpu=gpus[ordinal], hardware=gpus[ordinal], name=f"card {ordinal}")
 
-    monkeypatch.setattr(kind, "Executable", executable)
-    monkeypatch.setattr(kind, "buffer_callback", with_stream)
-    monkeypatch.setattr(kind, "devices", SimpleNamespace(get=device))
+    monkeypatch.setattr(callback, "Executable", executable)
+    monkeypatch.setattr(callback, "buffer_callback", with_stream)
+    monkeypatch.setattr(callback, "devices", SimpleNamespace(get=device))
     return seen
 
 
 def staged_copy(x, ordinal):
     args = {"x": Spec(x.shape, as_dtype(x.dtype))}
-    return kind._Staged(Call(Copy(), args, Copy().outputs(args), ordinal))
+    return primitive.Staged(Call(Copy(), args, Copy().outputs(args), ordinal))
 
 
 def launch_on_cpu(x, planned_for=0):
-    staged = staged_copy(x, planned_for)
-    return CPU.get(jax.jit(lambda x: kind._stage_kernels(x, staged=staged))(CPU.put(x))[0])
+    job = callback._Job(staged_copy(x, planned_for).call)
+    return CPU.get(jax.jit(lambda x: callback._stage_kernels(x, job=job))(CPU.put(x))[0])
 
 
 @pytest.mark.parametrize("dtype", [*FP8, "bfloat16", "float32"])

@@ -39,13 +39,27 @@ class ScaleLayout:
         return self.recipe.scaling == "block" and self.colwise == (self.block == (128, 128))
 
     @property
+    def _padding(self) -> tuple[int, int]:
+        """What the stored extents are multiples of."""
+        if self.recipe.scales == "logical":
+            return 1, 1
+        if self.recipe.scaling != "mxfp8":
+            return 1, 4
+        return (_ATOM_BLOCKS, _ATOM_LINES) if self.colwise else (_ATOM_LINES, _ATOM_BLOCKS)
+
+    @property
     def spec(self) -> Spec:
-        rows, cols = self.grid_shape[::-1] if self._transposed else self.grid_shape
-        micro = self.recipe.scaling == "mxfp8"
-        if self.recipe.scales != "logical":
-            atom = (_ATOM_BLOCKS, _ATOM_LINES) if self.colwise else (_ATOM_LINES, _ATOM_BLOCKS)
-            rows, cols = map(round_up, (rows, cols), atom if micro else (1, 4))
-        return Spec((rows, cols), dtypes.e8m0 if micro else dtypes.float32)
+        extents = self.grid_shape[::-1] if self._transposed else self.grid_shape
+        dtype = dtypes.e8m0 if self.recipe.scaling == "mxfp8" else dtypes.float32
+        return Spec(tuple(map(round_up, extents, self._padding)), dtype)
+
+    def slab(self, along: int) -> tuple[int, int] | None:
+        """The stored axis that follows the matrix's rows (0) or columns (1), and the fewest of
+        those whose scales are a slice along it. None if the swizzle scatters them."""
+        if self.recipe.scales == "swizzled" and (along or self.colwise):
+            return None
+        axis = 1 - along if self._transposed else along
+        return axis, self.block[along] * self._padding[axis]
 
     def addressed(self, name: str, spec: Spec) -> ScaleGrid:
         """Buffer `name` for the tile kernel."""

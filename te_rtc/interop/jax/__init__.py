@@ -1,0 +1,14 @@
+"""JAX arrays and tracers.
+
+primitive   a call as JAX traces it: its result types, and its rules for vmap and lowering
+sharding    divides a call among devices
+mapping     folds or loops over the axes that vmap has added
+callback    runs a call on one device, on XLA's stream and buffers
+"""
+
+from te_rtc.interop import pytrees
+from te_rtc.interop.jax.kind import KIND
+
+__all__ = ["KIND"]
+
+pytrees.register()

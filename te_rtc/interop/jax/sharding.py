@@ -1,0 +1,167 @@
+"""Divides a call among the devices of a mesh.
+
+Where the arguments are sharded along a cut, each device computes its piece, and only sums and
+maxima cross devices. Along any other axis XLA gathers them first.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+
+from te_rtc.core import dtypes
+from te_rtc.core.quantizers import Array, Recipe, recipe
+from te_rtc.interop.jax import mapping
+from te_rtc.interop.jax.callback import Relay
+from te_rtc.interop.kind import Arrays, Call
+from te_rtc.ops.cast import Quantize
+from te_rtc.ops.cuts import Cut, cuts
+from te_rtc.ops.gemm import Gemm
+from te_rtc.ops.norm import NormForward
+from te_rtc.ops.update_scale import UpdateScale
+
+MeshAxes: TypeAlias = tuple[str, ...]
+Stage: TypeAlias = Callable[[Any, Arrays], Arrays]  # runs an operator on one device
+
+_EXPONENT_BITS = 0x7F800000
+
+
+def usable_cuts(call: Call) -> list[Cut]:
+    if not all(spec.size for spec in (*call.args.values(), *call.outputs.values())):
+        return []
+    found = cuts(call.operator, call.args)
+    return [cut for cut in found if not cut.new_axis and cut.pieces > 1]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The cuts that are made, each with the mesh axes that its pieces go along."""
+
+    call: Call
+    made: list[tuple[Cut, MeshAxes]]
+
+    @staticmethod
+    def following(call: Call, mesh: Any, given: Mapping[str, list[MeshAxes]]) -> "Placement":
+        """`given` has the mesh axes along each axis of each argument. Earlier ones prevail."""
+        made: list[tuple[Cut, MeshAxes]] = []
+        for cut in usable_cuts(call):
+            taken = {name for _, names in made for name in names}
+            for along in (given[name][axis] for name, axis in cut.axes.items() if name in given):
+                free = tuple(name for name in along if name not in taken)
+                if free and cut.pieces % math.prod(mesh.shape[n] for n in free) == 0:
+                    made.append((cut, free))
+                    break
+        return Placement(call, made)
+
+    def sharding(self, mesh: Any, name: str) -> Any:
+        along = {cut.axes[name]: names for cut, names in self.made if name in cut.axes}
+        ndim = {**self.call.args, **self.call.outputs}[name].ndim
+        return jax.NamedSharding(mesh, jax.P(*map(along.get, range(ndim))))
+
+    def compute(self, stage: Stage, arrays: Arrays) -> Arrays:
+        """One device's share of the results, from its share of the arguments."""
+        operator, outputs = self.call.operator, self.call.outputs
+        if isinstance(operator, Gemm) and self._across("d"):
+            operator = replace(operator, dtype=dtypes.float32)  # so that d is rounded once
+        if across := self._across("amax"):
+            results = _with_one_scale(stage, operator, arrays, across)
+        else:
+            results = stage(operator, arrays)
+        for name, spec in outputs.items():
+            if across := tuple(n for cut, names in self.made if name in cut.sums for n in names):
+                total = jax.lax.psum(results[name].astype(jnp.float32), across)
+                results[name] = total.astype(spec.dtype.numpy)
+        return results
+
+    def _across(self, output: str) -> MeshAxes:
+        """The mesh axes along which every device has a whole `output`, of its own piece."""
+        if output not in self.call.outputs:
+            return ()
+        return tuple(n for cut, names in self.made if output not in cut.axes for n in names)
+
+
+def _with_one_scale(stage: Stage, operator: Any, arrays: Arrays, across: MeshAxes) -> Arrays:
+    """A quantizing operator whose amax, and so whose current scale, is that of all the pieces."""
+    how: Recipe = operator.recipe
+    if how.scaling == "delayed":
+        results = stage(operator, arrays)
+        return results | {"amax": jax.lax.pmax(results["amax"], across)}
+    if isinstance(operator, NormForward):  # it rounds y before a current cast, but not a delayed
+        plain = stage(replace(operator, recipe=None), arrays)
+        return plain | _with_one_scale(stage, Quantize(how), {"x": plain["data"]}, across)
+    delayed = replace(operator, recipe=recipe("delayed", how.dtype, how.layout))
+    one = {"scale": jnp.ones(1, jnp.float32)}
+    amax = _with_one_scale(stage, delayed, arrays | one, across)["amax"]
+    history = {"history": jnp.maximum(amax, how.epsilon) if how.epsilon else amax}
+    scale = stage(UpdateScale(how.dtype), history | one)["new_scale"]
+    if how.power_of_two:
+        scale = (scale.view(jnp.uint32) & _EXPONENT_BITS).view(jnp.float32)
+    return stage(delayed, arrays | {"scale": scale}) | {"amax": amax}
+
+
+def partitioned(call: Call, relay: Relay) -> Callable[..., list[Array]]:
+    """`call` as a function that XLA divides, once it has settled the arguments' shardings."""
+    stage = partial(mapping.stage, device=call.device, relay=relay)
+
+    def compute(placement: Placement, *arrays: Array) -> list[Array]:
+        results = placement.compute(stage, dict(zip(call.args, arrays, strict=True)))
+        return [results[name] for name in call.outputs]
+
+    def partition(mesh: Any, args: tuple[Any, ...], results: Any) -> tuple[Any, ...]:
+        given = {name: _mesh_axes(mesh, x) for name, x in zip(call.args, args, strict=True)}
+        placement = Placement.following(call, mesh, given)
+        sharding = partial(placement.sharding, mesh)
+        shardings = list(map(sharding, call.outputs)), tuple(map(sharding, call.args))
+        return mesh, partial(compute, placement), *shardings
+
+    function = custom_partitioning(lambda *arrays: compute(Placement(call, []), *arrays))
+    function.def_partition(partition, decode_shardings=False, sharding_rule=_shardy_rule(call))
+    return function  # type: ignore[no-any-return]
+
+
+def _mesh_axes(mesh: Any, x: Any) -> list[MeshAxes]:
+    """The mesh axes along each axis of x, found by taking a step along each.
+
+    JAX's own decoding raises for a sharding that splits a mesh axis, as one after a reshape may.
+    Here that only gives a near miss, to which XLA reshards.
+    """
+    slices = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
+    steps: list[list[tuple[int, str]]] = [[] for _ in x.shape]
+    for name, index in zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True):
+        if mesh.shape[name] > 1:
+            for axis, part in enumerate(slices[mesh.devices[tuple(index)]]):
+                if part.start:
+                    steps[axis].append((part.start, name))
+    return [tuple(name for _, name in sorted(found, reverse=True)) for found in steps]
+
+
+def _shardy_rule(call: Call) -> Any:
+    """Tells XLA which axes go together: each cut is a factor that leads all of its axes."""
+    specs, sizes = {**call.args, **call.outputs}, {}
+    factors = {
+        name: [f"array{i}_{axis}" for axis in range(spec.ndim)]
+        for i, (name, spec) in enumerate(specs.items())
+    }
+    for i, cut in enumerate(usable_cuts(call)):
+        shared, pieces = f"cut{i}", cut.pieces
+        rests = {name: specs[name].shape[axis] // pieces for name, axis in cut.axes.items()}
+        if 1 not in rests.values():  # Shardy wants just the sizes that no axis gives
+            sizes[shared] = pieces
+        for name, axis in cut.axes.items():
+            own = factors[name][axis]
+            factors[name][axis] = shared if rests[name] == 1 else CompoundFactor(shared, own)
+            if rests[name] > 1:
+                sizes[own] = rests[name]
+    mappings = (tuple(ArrayMapping(*factors[n]) for n in ns) for ns in (call.args, call.outputs))
+    return SdyShardingRule(*mappings, **sizes)
