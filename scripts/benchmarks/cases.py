@@ -1,6 +1,6 @@
 """What is measured: families of cases, their shapes and their peers. BF16 in, E4M3 out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 SHAPES = LARGEST, MIDDLE, _ = "16384x16384", "16384x4096", "4096x1024"
@@ -11,6 +11,7 @@ PEER_TITLES = {
     "compile": "torch.compile",
     "liger": "Liger",
     "torch": "PyTorch",
+    "bf16": "BF16",
     "flash": "Flash",
     "baseline": "Baseline",
 }
@@ -32,6 +33,7 @@ class Family:
     ragged: bool = False  # whether the rows at MIDDLE also time a shape that nothing divides
     fixed: bool = False  # whether it means nothing at other shapes
     capability: int | None = None  # whose path te_rtc is held to
+    own_shapes: dict[str, str] = field(default_factory=dict)  # of the cases that have just one
 
 
 def _attention(
@@ -77,6 +79,7 @@ FAMILIES = {
         ("torch",),
         ("8192x8192x8192", "16384x4096x4096", "128x14336x4096"),
     ),
+    "gemm_scaled": Family({"block": 0, "mxfp8": 0}, ("bf16",), ("8192x8192x8192",)),
     "host": Family({"quantize": 0}, ("torch",), ("128x128",), fixed=True),
     "norm": Family(
         {
@@ -103,6 +106,21 @@ FAMILIES = {
         ("baseline",), ("fwd_causal", "bwd_causal"), (16384,), fixed=True
     ),
     "attention_ragged": _attention(("baseline",), lengths=(4096,), fixed=True),
+    # A case is a model and a recipe. Linear is tokens x outputs x inputs, and the others are
+    # batch x tokens x hidden size.
+    "training": Family(
+        {"layer_delayed": 0, "layer_current": 0, "llama_current": 0, "linear_current": 0},
+        ("compile", "bf16"),
+        (
+            *("16384x8192x8192", "16384x4096x4096", "8192x4096x4096"),
+            *("16384x2048x2048", "4096x4096x4096", "4096x1024x1024"),
+        ),
+        own_shapes={
+            "layer_delayed": "8x2048x4096",
+            "layer_current": "8x2048x4096",
+            "llama_current": "8x2048x2048",
+        },
+    ),
 }
 
 
@@ -126,9 +144,17 @@ class Task:
         return self.family.startswith("attention")
 
     @property
+    def is_product(self) -> bool:
+        return self.family.startswith("gemm")
+
+    @property
+    def is_training(self) -> bool:
+        return self.family == "training"
+
+    @property
     def flops(self) -> float:
         """0 where they are not the measure."""
-        if self.family == "gemm":
+        if self.is_product:
             return 2 * prod(extents(self.shape))
         if not self.is_attention or self.family == "attention_window":
             return 0
@@ -148,6 +174,17 @@ class Task:
         return "16383x4098" if "glu" in self.case else "16383x4099"
 
 
+def _shapes(family: Family, case: str, asked: list[str] | None) -> list[str]:
+    own = family.own_shapes.get(case)
+    standard = (own,) if own else family.shapes
+    return [
+        shape
+        for shape in dict.fromkeys(asked or standard)
+        if shape.count("x") == standard[0].count("x")
+        if not (family.fixed or own) or shape in standard
+    ]
+
+
 def select(
     families: list[str], cases: list[str] | None = None, shapes: list[str] | None = None
 ) -> list[Task]:
@@ -158,9 +195,7 @@ def select(
         if name in families
         for case in family.cases
         if cases is None or case in cases
-        for shape in dict.fromkeys(shapes or family.shapes)
-        if shape.count("x") == family.shapes[0].count("x")
-        if not family.fixed or shape in family.shapes
+        for shape in _shapes(family, case, shapes)
     ]
     used = {task.case for task in tasks} | {task.shape for task in tasks}
     if unused := [word for word in (cases or []) + (shapes or []) if word not in used]:
@@ -173,10 +208,15 @@ def select(
 
 
 def shares(tasks: list[Task], most: int) -> list[list[Task]]:
-    """`tasks`, dealt to workers. Attention is slow to compile, so its like rows stay together."""
+    """`tasks`, dealt to workers. Rows that share a slow compilation stay together."""
+
+    def key(task: Task) -> object:
+        if task.is_attention:
+            return task.case, extents(task.shape)[-1]
+        return task.case.partition("_")[0] if task.is_training else task
+
     groups: dict[object, list[Task]] = {}
     for task in tasks:
-        key = (task.case, extents(task.shape)[-1]) if task.is_attention else task
-        groups.setdefault(key, []).append(task)
+        groups.setdefault(key(task), []).append(task)
     dealt, count = list(groups.values()), min(most, len(groups))
     return [[task for group in dealt[i::count] for task in group] for i in range(count)]

@@ -7,6 +7,8 @@ from typing import NotRequired, TypedDict
 
 from scripts.benchmarks.cases import FAMILIES, extents
 
+OURS = "te_rtc"
+
 
 class Ragged(TypedDict):
     shape: str
@@ -26,6 +28,7 @@ class Row(TypedDict):
     failed_peers: NotRequired[list[str]]
     ragged: NotRequired[Ragged]
     compile_s: NotRequired[float]  # of the slowest kernel that this row was the first to need
+    peak_mib: NotRequired[dict[str, int]]  # of te_rtc and of each peer, weights included
 
 
 def speedup(row: Row) -> float | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from scripts import marked
 from scripts.benchmarks import record
 from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES, Task
-from scripts.benchmarks.record import Row, speedup
+from scripts.benchmarks.record import OURS, Row, speedup
 from scripts.benchmarks.targets import verdicts
 
 UNMEASURED = "Not measured yet."
@@ -31,6 +31,13 @@ def _teraflops(peer: str | None) -> Callable[[Row], str]:
     return cell
 
 
+def _peak(*sides: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        return str(min((mib for s, mib in row.get("peak_mib", {}).items() if s in sides), default=""))
+
+    return cell
+
+
 COLUMNS: dict[str, Callable[[Row], str]] = {
     "Case": lambda row: row["case"],
     "Shape": lambda row: row["shape"],
@@ -41,6 +48,8 @@ COLUMNS: dict[str, Callable[[Row], str]] = {
     "Ragged": lambda row: f"{row['ragged']['of_aligned']:.2f}" if "ragged" in row else "",
     "TFLOP/s": _teraflops(None),
     **{f"{PEER_TITLES[peer]} TFLOP/s": _teraflops(peer) for peer in ("cudnn", "flash")},
+    "Peak MiB": _peak(OURS),
+    "BF16's peak MiB": _peak(*PEER_TITLES),
 }
 
 

@@ -136,28 +136,32 @@ _holding = ContextVar("holding", default=False)
 
 
 def _inductor(graph: Any, examples: list[Any]) -> Callable[..., Any]:
-    """The default backend, behind a gate."""
-    compiled = torch._dynamo.lookup_backend("inductor")(graph, examples)
+    """The default backend, behind a gate. A backward pass is compiled with its forward pass."""
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        lowered = torch._dynamo.lookup_backend("inductor")(graph, examples)
 
     def run(*args: Any) -> Any:
         if _holding.get():
             raise _Held
-        return compiled(*args)
+        return lowered(*args)
 
     return run
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = 64  # one for each shape
+    return torch.compile(function, backend=_inductor, dynamic=False, fullgraph=True)
 
 
 def compile_case(case: str, data: Inputs) -> Call | None:
     if (found := formula(case, data)) is None:
         return None
     function, *args = found
-    compiled = torch.compile(function, backend=_inductor, dynamic=False, fullgraph=True)
-    torch._dynamo.config.recompile_limit = 64  # one for each shape
-    return partial(compiled, *args)
+    return partial(compiled(function), *args)
 
 
 def prepare(call: Call) -> None:
-    """Makes a call, but only compiles one from `compile_case`.
+    """Makes a call, but only compiles one that goes through `compiled`.
 
     Inductor tunes its kernels on their first launch, and would choose badly on a busy GPU.
     """

@@ -51,6 +51,11 @@ class Inputs:
         return rand(self.n, self.n) > 1
 
     @cached_property
+    def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `a` and `b`, in BF16."""
+        return rand(self.m, self.k), rand(self.n, self.k)
+
+    @cached_property
     def a(self) -> torch.Tensor:
         return rand(self.m, self.k).to(E4M3)
 

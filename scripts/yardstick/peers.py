@@ -21,6 +21,11 @@ def torch_case(case: str, data: Inputs) -> Call | None:
     return (lambda: x * 2) if case == "quantize" else None
 
 
+def bf16_case(case: str, data: Inputs) -> Call:
+    """The product that a block-scaled one replaces."""
+    return partial(torch.nn.functional.linear, *data.factors)
+
+
 def liger_case(case: str, data: Inputs) -> Call | None:
     from liger_kernel.ops import layer_norm, rms_norm  # type: ignore[import-not-found]
 
@@ -42,10 +47,12 @@ PEERS: dict[str, Side] = {
     "compile": compile_case,
     "liger": liger_case,
     "torch": torch_case,
+    "bf16": bf16_case,
 }
 
 
 def installed(peer: str) -> bool:
     if peer in ("te", "cudnn"):
         return te_c.library_path() is not None
-    return find_spec({"compile": "triton", "liger": "liger_kernel"}.get(peer, peer)) is not None
+    packages = {"compile": "triton", "liger": "liger_kernel"}
+    return find_spec(packages.get(peer, "torch")) is not None

@@ -4,6 +4,7 @@ GPU time is the median over replays of a CUDA graph. Within a replay the inputs 
 L2 cache and every call writes outputs of its own, whether it allocates them or was given them.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from scripts.yardstick.inputs import Call, Inputs, Side
 
 MIN_CALLS = 12  # in one graph
 HOST_CALLS = 100  # in one burst: too few to fill the GPU's launch queue
+BURST_SECONDS = 0.08
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,24 @@ def host_microseconds(calls: dict[str, Call], rounds: int = 40) -> dict[str, flo
             call()
         times[name].append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
     return {name: statistics.median(bursts[1:]) for name, bursts in times.items()}
+
+
+def step_microseconds(steps: dict[str, Call], rounds: int = 5) -> dict[str, float]:
+    """Wall time of a warm step, host and GPU both, in bursts of about BURST_SECONDS."""
+
+    def seconds(step: Call, count: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+    counts = {name: math.ceil(BURST_SECONDS / seconds(step, 1)) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for name in _turns(list(steps), rounds):
+        times[name].append(seconds(steps[name], counts[name]))
+    return {name: 1e6 * statistics.median(bursts) for name, bursts in times.items()}
 
 
 def copy_rate() -> float:

@@ -1,0 +1,51 @@
+"""Train a small GPT in PyTorch under BF16 and under each FP8 recipe, and compare the losses.
+
+Every run has the same first weights and the same batches, and a process of its own. The exit
+status is 1 if a run failed, or if its loss is over 1% from that of BF16.
+"""
+
+import argparse
+import math
+import os
+import sys
+import time
+from functools import partial
+
+from scripts.convergence import corpus, report
+from scripts.yardstick.isolation import Failure, Steps, isolated
+
+RECIPES = "DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling"
+
+
+def work(run: str, size: corpus.Size, device: str, steps: Steps) -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the runs are the parallelism
+    from scripts.convergence.torch_gpt import train
+
+    steps.record(run, train(run, size, device))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.convergence", description=__doc__)
+    add = parser.add_argument
+    add("--tiny", action="store_true", help="a few steps of a tiny model, on the CPU")
+    add("--timeout", type=float, default=120, help="seconds for all the runs (default: 120)")
+    args = parser.parse_args()
+    size, device = (corpus.TINY, "cpu") if args.tiny else (corpus.FULL, "cuda")
+
+    from te_rtc.runtime import devices
+
+    if device == "cuda" and not devices.count():
+        sys.exit("The full size needs an NVIDIA GPU, and there is none. Try --tiny.")
+    print(f"{size}, on {device}", flush=True)
+    start, losses = time.monotonic(), dict.fromkeys((report.BASELINE, *RECIPES), math.nan)
+    for event in isolated({run: partial(work, run, size, device) for run in losses}, args.timeout):
+        if isinstance(event, Failure):
+            print(f"FAILED {event.name}: {event.reason}", flush=True)
+        else:
+            losses[event.name] = event.value
+            print(f"{event.name} ended after {time.monotonic() - start:.0f} s", flush=True)
+    return report.conclude(losses)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
