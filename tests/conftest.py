@@ -13,6 +13,7 @@ from pathlib import Path
 
 # The libraries read these when they are first imported.
 os.environ.setdefault("TE_RTC_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache/kernels"))
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "PYTEST_XDIST_WORKER" in os.environ:
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
@@ -129,6 +130,14 @@ def gpu_backend(request):
 @pytest.fixture
 def main_loop(request):
     yield from _use(request)
+
+
+@pytest.fixture
+def jax_on_cpu():
+    import jax
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def pytest_terminal_summary(terminalreporter):

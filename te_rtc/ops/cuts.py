@@ -4,8 +4,8 @@ Read one way, a cut lets devices share a call. Read the other way, it lets many 
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import singledispatch
 
 from te_rtc.core.quantizers import Recipe
@@ -41,95 +41,113 @@ def cuts(operator: object, args: Specs) -> list[Cut]:
     return []
 
 
-def row_cuts(
-    rows: Shape,
+def _side_cuts(
+    side: Shape,
     first_axes: Mapping[str, int],
-    scales: Mapping[str, tuple[int, int] | None] = {},
+    slabs: Mapping[str, tuple[int, int] | None] = {},
     sums: Iterable[str] = (),
 ) -> list[Cut]:
-    """For arrays that have the axes `rows`, each from its entry in `first_axes` on.
+    """For the rows or the columns of a matrix, which are the axes `side` of several arrays.
 
-    `scales` has the `ScaleLayout.slab` of block scales. They merge those axes into one, so that
-    only the first can be cut.
+    In each array they start at its entry in `first_axes`. `slabs` has the `ScaleLayout.slab` of
+    block scales, which merge those axes into one, so that only the first can be cut.
     """
-    slabs, sums = {name: slab for name, slab in scales.items() if slab}, tuple(sums)
-    least = math.lcm(*(least for _, least in slabs.values()))
-    if len(slabs) < len(scales) or math.prod(rows) % least or 0 in rows:
+    sliced, sums = {name: slab for name, slab in slabs.items() if slab}, tuple(sums)
+    least = math.lcm(*(least for _, least in sliced.values()))
+    if len(sliced) < len(slabs) or math.prod(side) % least or 0 in side:
         return []
-    if slabs or not rows:
-        axes = {**first_axes, **{name: axis for name, (axis, _) in slabs.items()}}
-        return [Cut(axes, math.gcd(*rows[:1], math.prod(rows) // least), sums, not rows)]
+    if not side:
+        return [] if slabs else [Cut(first_axes, 1, sums, new_axis=True)]
+    if slabs:
+        axes = {**first_axes, **{name: axis for name, (axis, _) in sliced.items()}}
+        return [Cut(axes, math.gcd(side[0], math.prod(side) // least), sums)]
     return [
         Cut({name: first + axis for name, first in first_axes.items()}, extent, sums)
-        for axis, extent in enumerate(rows)
+        for axis, extent in enumerate(side)
     ]
 
 
-def _sink_cuts(
-    recipe: Recipe | None, shape: Shape, split: int, alike: Iterable[str], outputs: Specs
+def _quantized_cuts(
+    recipe: Recipe | None,
+    shape: Shape,
+    split: int,
+    present: Collection[str],
+    rows: Iterable[str],
+    columns: Mapping[str, int] | None,
 ) -> list[Cut]:
-    """For values of `shape` that go to `Sinks`. The arrays in `alike` start with the same rows."""
+    """For values of `shape` that are stored as the parts of a te.Quantized that are `present`.
+
+    The arrays in `rows` start with the same rows. `columns` has where the columns start in the
+    arrays that have them, and is None if a row must stay whole.
+    """
     if not shape:
         return []
-    first_axes = dict.fromkeys((*alike, *outputs.keys() & {"data"}), 0)
-    if recipe and recipe.colwise:
-        first_axes["colwise_data"] = len(shape) - split if recipe.transposes else 0
-    matrix = math.prod(shape[:split]), math.prod(shape[split:])
-    scales = {
-        name: ScaleLayout(recipe, *matrix, colwise).slab(0)
-        for name, colwise in (("scale_inv", False), ("colwise_scale_inv", True))
-        if recipe and recipe.block and name in outputs
+    sides = shape[:split], shape[split:]
+    turned = (len(shape) - split, 0) if not recipe or recipe.transposes else (0, split)
+    starts = {"data": (0, split), "colwise_data": turned}
+    layouts = {
+        name: ScaleLayout(recipe, math.prod(sides[0]), math.prod(sides[1]), name != "scale_inv")
+        for name in ("scale_inv", "colwise_scale_inv")
+        if recipe and recipe.block and name in present
     }
-    return row_cuts(shape[:split], first_axes, scales, outputs.keys() & {"dbias"})
+
+    def along(side: int, others: Mapping[str, int], sums: Iterable[str]) -> list[Cut]:
+        parts = {name: start[side] for name, start in starts.items() if name in present}
+        slabs = {name: layout.slab(side) for name, layout in layouts.items()}
+        return _side_cuts(sides[side], {**others, **parts}, slabs, sums)
+
+    dbias = {"dbias": 0} if "dbias" in present else {}
+    found = along(0, dict.fromkeys(rows, 0), dbias)
+    return found if columns is None else found + along(1, {**columns, **dbias}, ())
 
 
 @cuts.register
 def _(operator: Quantize, args: Specs) -> list[Cut]:
     name = "dy" if operator.dbias else "x"
-    shape = args[name].shape
+    shape, outputs = args[name].shape, operator.outputs(args)
     split = split_at(operator.flatten_axis, shape)
-    return _sink_cuts(operator.recipe, shape, split, [name], operator.outputs(args))
+    return _quantized_cuts(operator.recipe, shape, split, outputs, [name], {name: split})
+
+
+@cuts.register
+def _(operator: Dequantize, args: Specs) -> list[Cut]:
+    shape = operator.outputs(args)["x"].shape
+    split = split_at(operator.flatten_axis, shape)
+    return _quantized_cuts(operator.recipe, shape, split, args, ["x"], {"x": split})
 
 
 @cuts.register
 def _(operator: activation.Forward, args: Specs) -> list[Cut]:
-    shape = args["x"].shape
-    if operator.split_axis == -2:
-        shape = shape[:-2] + shape[-1:]
-    return _sink_cuts(operator.recipe, shape, len(shape) - 1, ["x"], operator.outputs(args))
+    shape = replace(operator, recipe=None).outputs(args)["data"].shape
+    halved = shape[-1:] != args["x"].shape[-1:]
+    columns = None if halved else {"x": args["x"].ndim - 1}
+    outputs = operator.outputs(args)
+    return _quantized_cuts(operator.recipe, shape, len(shape) - 1, outputs, ["x"], columns)
 
 
 @cuts.register
 def _(operator: activation.Backward, args: Specs) -> list[Cut]:
-    shape = args["x"].shape
-    split = len(shape) + operator.split_axis
-    return _sink_cuts(operator.recipe, shape, split, ["dy", "x"], operator.outputs(args))
+    shape, dy = args["x"].shape, args["dy"]
+    split, halved = len(shape) + operator.split_axis, shape[-1:] != dy.shape[-1:]
+    columns = None if halved else {"x": split, "dy": dy.ndim + operator.split_axis}
+    outputs = operator.outputs(args)
+    found = _quantized_cuts(operator.recipe, shape, split, outputs, ["dy", "x"], columns)
+    between_halves = split if operator.split_axis == -2 else None
+    return [cut for cut in found if cut.axes["x"] != between_halves]
 
 
 @cuts.register
 def _(operator: NormForward, args: Specs) -> list[Cut]:
     shape, outputs = args["x"].shape, operator.outputs(args)
-    alike = [n for n in ("x", "residual", "mean", "rstd", "summed") if n in args or n in outputs]
-    return _sink_cuts(operator.recipe, shape, len(shape) - 1, alike, outputs)
+    rows = [n for n in ("x", "residual", "mean", "rstd", "summed") if n in args or n in outputs]
+    return _quantized_cuts(operator.recipe, shape, len(shape) - 1, outputs, rows, None)
 
 
 @cuts.register
 def _(operator: NormBackward, args: Specs) -> list[Cut]:
-    alike = [name for name in args if name != "gamma"]
+    rows = [name for name in (*args, "dx") if name != "gamma"]
     sums = [name for name in operator.outputs(args) if name != "dx"]
-    return row_cuts(args["x"].shape[:-1], dict.fromkeys((*alike, "dx"), 0), sums=sums)
-
-
-@cuts.register
-def _(operator: Dequantize, args: Specs) -> list[Cut]:
-    (data, scale), recipe, shape = args, operator.recipe, operator.outputs(args)["x"].shape
-    split = split_at(operator.flatten_axis, shape)
-    turned = operator.colwise and (recipe is None or recipe.transposes)
-    first_axes, rows = {data: len(shape) - split if turned else 0, "x": 0}, shape[:split]
-    if not recipe or not recipe.block:
-        return row_cuts(rows, first_axes) if shape else []
-    layout = ScaleLayout(recipe, math.prod(rows), math.prod(shape[split:]), operator.colwise)
-    return row_cuts(rows, first_axes, {scale: layout.slab(0)}) if rows else []
+    return _side_cuts(args["x"].shape[:-1], dict.fromkeys(rows, 0), sums=sums)
 
 
 @cuts.register
@@ -146,14 +164,15 @@ def _(operator: Transpose, args: Specs) -> list[Cut]:
 def _(operator: UpdateScale, args: Specs) -> list[Cut]:
     if args["history"].ndim != args["scale"].ndim + 1:
         return []
-    return row_cuts(args["scale"].shape, {"history": 1, "scale": 0, "new_history": 1, "new_scale": 0})
+    first_axes = {"history": 1, "scale": 0, "new_history": 1, "new_scale": 0}
+    return _side_cuts(args["scale"].shape, first_axes)
 
 
 @cuts.register
 def _(operator: SoftmaxForward | SoftmaxBackward, args: Specs) -> list[Cut]:
     ((name, result),), mask = operator.outputs(args).items(), args.get("mask")
     batch = result.shape[: -2 if operator.causal else -1]
-    found = row_cuts(batch, dict.fromkeys([*(n for n in args if n != "mask"), name], 0))
+    found = _side_cuts(batch, dict.fromkeys([*(n for n in args if n != "mask"), name], 0))
     if mask is None:
         return found
     missing = result.ndim - mask.ndim

@@ -1,18 +1,21 @@
 """A call as JAX traces it. One primitive serves every operator."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NoReturn
 
 import jax
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AbstractMesh, ManualAxisType
 
 from te_rtc.core.quantizers import Array
 from te_rtc.interop.jax import mapping, sharding
 from te_rtc.interop.jax.callback import Relay
+from te_rtc.interop.jax.pruning import pruned
 from te_rtc.interop.kind import Call
 
 
@@ -80,6 +83,22 @@ def _map(arrays: tuple[Array, ...], axes: tuple[int | None, ...], staged: Staged
     return results, [0] * len(results)
 
 
+def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    staged, needed = equation.params["staged"], [any(used)] * len(equation.invars)
+    if not any(used):
+        return needed, None
+    call = staged.call
+    operator = pruned(call.operator, set(compress(call.outputs, used)))
+    if operator == call.operator:
+        return needed, equation
+    smaller = replace(call, operator=operator, outputs=operator.outputs(call.args))
+    results = dict(zip(call.outputs, equation.outvars, strict=True))
+    return needed, equation.replace(
+        outvars=[results[name] for name in smaller.outputs],
+        params={"staged": Staged(smaller, repr(staged))},
+    )
+
+
 def _lower(context: Any, *values: Any, staged: Staged) -> Any:
     call, module = staged.call, context.module_context
 
@@ -112,4 +131,5 @@ _primitive.def_impl(_run_without_jit)
 mlir.register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _refuse_gradient
 batching.primitive_batchers[_primitive] = _map
+partial_eval.dce_rules[_primitive] = _prune
 prim_requires_devices_during_lowering.add(_primitive)  # as custom_partitioning does

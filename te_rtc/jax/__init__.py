@@ -1,0 +1,41 @@
+"""Differentiable operators and FP8 layers for JAX. They work under jit, grad, vmap and scan."""
+
+from te_rtc.jax.functions import (
+    activation,
+    attention,
+    gemm,
+    layernorm,
+    rmsnorm,
+    round_trip,
+    softmax,
+    transpose,
+)
+from te_rtc.jax.layers import dense, mlp
+from te_rtc.jax.state import init_state, update_state
+from te_rtc.training import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+)
+
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MXFP8BlockScaling",
+    "activation",
+    "attention",
+    "dense",
+    "gemm",
+    "init_state",
+    "layernorm",
+    "mlp",
+    "rmsnorm",
+    "round_trip",
+    "softmax",
+    "transpose",
+    "update_state",
+]

@@ -1,0 +1,108 @@
+"""The FP8 layers, as functions of their weights and their scaling state."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from te_rtc.core.dtypes import FLOATS, as_dtype
+from te_rtc.core.quantizers import MXFP8, Array, Layout, Quantizer
+from te_rtc.interop.kind import Arrays
+from te_rtc.jax.adapter import apply, as_jax
+from te_rtc.jax.state import Recording, State, inputs_of
+from te_rtc.training import Dense, Float8CurrentScaling, MXFP8BlockScaling, Norm, Recipe
+from te_rtc.training.recipes import Role
+
+_CURRENT = Float8CurrentScaling()
+
+
+def dense(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    recipe: Recipe | None = _CURRENT,
+    state: State | None = None,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    eps: float = 1e-5,
+    zero_centered_gamma: bool = False,
+    dtype: Any = None,
+) -> Array:
+    """x @ weight + bias, with this product and both of its gradients' in FP8 under `recipe`.
+
+    x is [..., in] and weight is [in, out]; each is float32, float16 or bfloat16. The result has
+    `dtype`, by default x's. With `recipe=None` the operands are cast to `dtype` instead of FP8.
+
+    `state` is this weight's part of `init_state`, which only DelayedScaling needs.
+
+    With `gamma`, x is first normalized, by the kernel that casts it: as in `layernorm` if there is
+    a `beta`, and else as in `rmsnorm`.
+    """
+    norm = Norm(eps, zero_centered_gamma)
+    return _layer(x, [weight], [bias], [state], recipe, None, norm, gamma, beta, dtype)
+
+
+def mlp(
+    x: Array,
+    weights: Sequence[Array],
+    biases: Sequence[Array | None] = (None, None),
+    *,
+    activation: str = "gelu",
+    recipe: Recipe | None = _CURRENT,
+    state: Sequence[State | None] = (None, None),
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    eps: float = 1e-5,
+    zero_centered_gamma: bool = False,
+    dtype: Any = None,
+) -> Array:
+    """Two `dense` layers round te.activation, which is fused with the casts of both passes.
+
+    `weights`, `biases` and `state` are pairs. A gated activation halves the first one's `out`.
+    """
+    for name, pair in {"weights": weights, "biases": biases, "state": state}.items():
+        if not isinstance(pair, tuple | list):
+            raise TypeError(f"{name} is a {type(pair).__name__}; use a pair, one for each product")
+        if len(pair) != 2:
+            raise ValueError(f"{name} has length {len(pair)}; use a pair, one for each product")
+    if not activation:
+        raise ValueError(f"activation is {activation!r}; use a name such as 'gelu'")
+    norm = Norm(eps, zero_centered_gamma)
+    return _layer(x, weights, biases, state, recipe, activation, norm, gamma, beta, dtype)
+
+
+def _layer(
+    x: Array,
+    weights: Sequence[Array],
+    biases: Sequence[Array | None],
+    states: Sequence[State | None],
+    recipe: Recipe | None,
+    activation: str | None,
+    norm: Norm,
+    gamma: Array | None,
+    beta: Array | None,
+    dtype: Any,
+) -> Array:
+    if gamma is None and beta is not None:
+        raise ValueError("beta is given without gamma; a LayerNorm needs both")
+    x = as_jax("x", x)
+    dtype = as_dtype(x.dtype if dtype is None else dtype, "dtype", FLOATS).numpy
+    if type(recipe) is MXFP8BlockScaling:
+        recipe = _DivisibleMXFP8(**vars(recipe))
+    fused = None if gamma is None else replace(norm, dtype=dtype)
+    rule = Dense(recipe, dtype, fused, activation, transposed=True)
+    inputs: Arrays = {"x": x if recipe or fused else x.astype(dtype)}
+    for i, (weight, bias, state) in enumerate(zip(weights, biases, states, strict=True)):
+        weight = as_jax("weight", weight)
+        if weight.ndim != 2:
+            raise ValueError(f"weight has shape {weight.shape}; use a matrix, [in, out]")
+        inputs[f"weight{i}"] = weight if recipe else weight.astype(dtype)
+        inputs |= {f"bias{i}": bias, **inputs_of(state, recipe, i)}
+    return apply(Recording(rule), gamma=gamma, beta=beta, **inputs)["y"]
+
+
+class _DivisibleMXFP8(MXFP8BlockScaling):
+    """Leaves the swizzle to the product: swizzled scales cannot be sharded with their data."""
+
+    def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
+        return MXFP8(dtype=self.dtype(role), layout=layout)

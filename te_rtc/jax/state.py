@@ -1,0 +1,149 @@
+"""The state of DelayedScaling, and how a step's amaxes reach it.
+
+Only cotangents leave a backward pass, so the amaxes leave as the gradient of the state. But JAX
+adds gradients up, over a scan, a vmap, devices and every use of a weight, and a sum of amaxes is
+not their maximum. So an amax leaves as a count of one in a histogram, whose highest bin in use is
+the same after any sum or mean.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from te_rtc.core.quantizers import Array
+from te_rtc.interop.kind import Arrays
+from te_rtc.training import DelayedScaling, Recipe, Rule
+from te_rtc.training.recipes import Role, require_recipe
+from te_rtc.training.rules import Pass, Wanted
+
+# {version: {role: {"scale": [], "history": [steps], "counts": [bins]}}}, all float32.
+# The version is a key, which any checkpoint keeps and which can be read while tracing.
+State: TypeAlias = Mapping[str, Mapping[Role, Arrays]]
+
+_PREFIX = "fp8_state_v"
+_VERSION = f"{_PREFIX}1"
+_ROLES: tuple[Role, ...] = ("input", "gradient")
+
+# Bin i is the float32 whose bits are i << _SHIFT, so each doubling has four. Amaxes round up.
+_SHIFT = 21
+_BINS = 1 << (31 - _SHIFT)
+
+
+def init_state(recipe: Recipe | None, weights: Any) -> Any:
+    """The pytree `weights`, with each array replaced by the scaling state of its product.
+
+    A stack of weights, [..., in, out], gets a stack of states, to scan or map beside it. Arrays
+    with fewer axes get None, as do all under a recipe other than DelayedScaling.
+    """
+    require_recipe(recipe)
+
+    def fresh(weight: Array) -> State | None:
+        if not isinstance(recipe, DelayedScaling) or jnp.ndim(weight) < 2:
+            return None
+        stack = weight.shape[:-2]
+        return {
+            _VERSION: {
+                role: {
+                    "scale": jnp.ones(stack, jnp.float32),
+                    "history": jnp.zeros((*stack, recipe.amax_history_len), jnp.float32),
+                    "counts": jnp.zeros((*stack, _BINS), jnp.float32),
+                }
+                for role in _ROLES
+            }
+        }
+
+    return jax.tree.map(fresh, weights)
+
+
+def update_state(recipe: Recipe | None, state: Any, grads: Any) -> Any:
+    """The next step's state. `state` is a pytree of states, and `grads` the loss's gradient of it.
+
+    `grads` may be a sum or a mean over microbatches or devices. A state that no layer has used is
+    left as it is.
+    """
+    require_recipe(recipe)
+
+    def advance(old: State, grad: State) -> State:
+        if not isinstance(recipe, DelayedScaling):
+            raise ValueError(f"recipe is {recipe}, but this is DelayedScaling's state")
+        parts, seen = _opened(old, recipe), _opened(grad, recipe)
+        return {_VERSION: {r: _advance(recipe, r, parts[r], seen[r]["counts"]) for r in _ROLES}}
+
+    return jax.tree.map(advance, state, grads, is_leaf=lambda node: bool(_version_of(node)))
+
+
+def _advance(recipe: DelayedScaling, role: Role, old: Arrays, counts: Array) -> Arrays:
+    highest = jnp.where(counts > 0, jnp.arange(_BINS, dtype=jnp.int32), 0).max(-1)
+    amax = (highest << _SHIFT).view(jnp.float32)
+    history = jnp.concatenate([amax[..., None], old["history"][..., 1:]], -1)
+    update = jnp.vectorize(partial(recipe.update, role), signature="(steps),()->(steps),()")
+    history, scale = update(history, old["scale"])
+    return {"scale": scale, "history": history, "counts": old["counts"]}
+
+
+def _counted(amax: Array) -> Array:
+    rounded_up = (amax.view(jnp.int32) + (1 << _SHIFT) - 1) >> _SHIFT
+    return (jnp.arange(_BINS, dtype=jnp.int32) == rounded_up).astype(jnp.float32)
+
+
+def _version_of(node: object) -> str | None:
+    keys = map(str, node) if isinstance(node, Mapping) else ()
+    return next((key for key in keys if key.startswith(_PREFIX)), None)
+
+
+def _opened(state: Any, recipe: DelayedScaling) -> Mapping[Role, Arrays]:
+    version = _version_of(state)
+    if version is None:
+        raise TypeError(
+            f"state is a {type(state).__name__}; DelayedScaling needs what init_state gives "
+            "for one weight"
+        )
+    if version != _VERSION:
+        raise ValueError(
+            f"state has version {version}, and this te_rtc reads only {_VERSION}; "
+            "use the te_rtc that saved it, or start again from init_state"
+        )
+    parts: Mapping[Role, Arrays] = state[version]
+    if (steps := parts["input"]["history"].shape[-1]) != recipe.amax_history_len:
+        raise ValueError(
+            f"state has a history of {steps} steps, but amax_history_len is "
+            f"{recipe.amax_history_len}; use the recipe that made it"
+        )
+    return parts
+
+
+def inputs_of(state: State | None, recipe: Recipe | None, i: int) -> Arrays:
+    """What `Recording` takes of the state of product i."""
+    if not isinstance(recipe, DelayedScaling):
+        if state is not None:
+            raise ValueError(f"state is given, but recipe is {recipe}, which has none; use None")
+        return {}
+    parts = _opened(state, recipe)
+    if stack := parts["input"]["scale"].shape:
+        raise ValueError(f"state is a stack of shape {stack}; index it, or scan or map over it")
+    return {f"{r}{i}_{name}": parts[r][name] for r in _ROLES for name in ("scale", "counts")}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`rule`, with each {name}_amax of either pass as the gradient of the input {name}_counts."""
+
+    rule: Rule
+
+    def forward(self, inputs: Arrays, wanted: Wanted) -> Pass:
+        results, saved = self.rule.forward(inputs, wanted)
+        amaxes = _take_amaxes(results)
+        return results, saved | amaxes
+
+    def backward(self, saved: Arrays, grads: Arrays, wanted: Wanted) -> Arrays:
+        found = self.rule.backward(saved, grads, wanted)
+        amaxes = _take_amaxes(found) | _take_amaxes(dict(saved))
+        return found | {n.replace("_amax", "_counts"): _counted(x) for n, x in amaxes.items()}
+
+
+def _take_amaxes(arrays: Arrays) -> Arrays:
+    return {name: arrays.pop(name) for name in list(arrays) if name.endswith("_amax")}

@@ -1,0 +1,95 @@
+"""Operators on arrays that are spread over several host devices."""
+
+import numpy as np
+import pytest
+
+import te_rtc as te
+from tests.interop.calls import CALLS
+from tests.interop.cases import normal
+
+jax = pytest.importorskip("jax")
+pytestmark = pytest.mark.usefixtures("jax_on_cpu")
+P = jax.P
+
+
+def mesh_of(kind="Auto", **sizes):
+    types = (getattr(jax.sharding.AxisType, kind),) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+
+
+def spread(tree, mesh, axes):
+    """Each array that can be, along these of its axes."""
+
+    def put(x):
+        names = [None] * x.ndim
+        for name, axis in axes.items():
+            if x.ndim and x.shape[axis] % mesh.shape[name] == 0:
+                names[axis] = name
+        return jax.device_put(x, jax.NamedSharding(mesh, P(*names)))
+
+    return jax.tree.map(put, tree)
+
+
+def assert_close(got, want):
+    """To the bit, but for 16-bit sums, whose parts are rounded on each device."""
+
+    def compare(got, want):
+        assert got.dtype == want.dtype
+        got, wide = (np.asarray(x).astype(np.float32) for x in (got, want))
+        allowed = 0.01 * np.abs(wide).max() if want.dtype == "bfloat16" else 0
+        np.testing.assert_allclose(got, wide, rtol=0, atol=allowed)
+
+    jax.tree.map(compare, got, want)
+
+
+@pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
+def test_sharded_along_the_first_and_last_axes(case):
+    arguments = case.arguments()
+    placed = spread(arguments, mesh_of(a=2, b=2), {"a": 0, "b": -1})
+    assert_close(jax.jit(case.function)(*placed), case.function(*arguments))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize(
+    "name", ["current", "blocks", "mxfp8", "layernorm", "layernorm_bwd", "attention-packed"]
+)
+def test_rows_stay_on_their_devices(name, kind):
+    case, mesh = CALLS[name], mesh_of(kind, a=4)
+    axis, arguments = int(name == "attention-packed"), case.arguments()
+    placed = [spread(x, mesh, {"a": axis} if x.ndim > 1 else {}) for x in arguments]
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(case.function).lower(*placed).compile()
+    assert "all-gather" not in compiled.as_text()
+    got = compiled(*placed)
+    assert_close(got, case.function(*arguments))
+    assert jax.tree.leaves(got)[0].sharding.spec[axis] == "a"
+
+
+def test_without_jit():
+    x = normal(8, 16)
+    q = te.quantize(spread(x, mesh_of(a=4), {"a": 0}), te.Current())
+    assert_close(q, te.quantize(x, te.Current()))
+    assert q.data.addressable_shards[0].data.shape == (2, 16)
+
+
+def test_a_mapped_axis_is_divided_too():
+    x, function = normal(4, 8, 16), jax.vmap(lambda x: te.quantize(x, te.Current()))
+    placed = spread(x, mesh_of(a=4), {"a": 0})
+    compiled = jax.jit(function).lower(placed).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(placed), function(x))
+
+
+@pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=["whole-mesh", "part-of-the-mesh"])
+def test_in_shard_map_each_piece_has_its_own_scale(manual):
+    x, mesh = normal(8, 16), mesh_of(a=2, b=2)
+    function = jax.shard_map(
+        lambda x: te.quantize(x, te.Current()),
+        mesh=mesh,
+        in_specs=P("a"),
+        out_specs=P("a"),
+        axis_names=manual,
+    )
+    halves = [te.quantize(half, te.Current()) for half in np.split(x, 2)]
+    want = jax.tree.map(lambda *parts: np.concatenate(parts), *halves)
+    assert_close(jax.jit(function)(spread(x, mesh, {"a": 0, "b": 1})), want)

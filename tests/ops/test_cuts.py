@@ -1,0 +1,60 @@
+"""Each cut keeps its promise: the reference on the pieces gives the reference on the whole."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from te_rtc.core.dtypes import as_dtype
+from te_rtc.core.spec import Spec
+from te_rtc.interop import dispatch
+from te_rtc.ops.cuts import cuts
+from tests.interop.calls import CALLS
+
+
+def operator_and_arrays(case):
+    def stop(operator, arrays):
+        raise StopIteration(operator, arrays)
+
+    arguments = case.arguments()
+    with pytest.raises(StopIteration) as stopped, dispatch.intercepted(stop):
+        case.function(*arguments)
+    return stopped.value.args
+
+
+def specs(arrays):
+    return {name: Spec(x.shape, as_dtype(x.dtype)) for name, x in arrays.items()}
+
+
+def run(operator, arrays):
+    with np.errstate(all="ignore"):
+        results = operator.reference(arrays)
+    return {name: results[name] for name in operator.outputs(specs(arrays))}
+
+
+def pieces(arrays, cut):
+    for i in range(cut.pieces):
+        yield {
+            name: np.split(x, cut.pieces, cut.axes[name])[i] if name in cut.axes else x
+            for name, x in arrays.items()
+        }
+
+
+@pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
+def test_pieces_make_the_whole(case):
+    operator, arrays = operator_and_arrays(case)
+    found = [cut for cut in cuts(operator, specs(arrays)) if cut.pieces > 1]
+    assert len(found) == case.cuts
+    whole = run(operator, arrays)
+    for cut in found:
+        cut = replace(cut, pieces=2) if cut.pieces % 2 == 0 else cut
+        parts = [run(operator, piece) for piece in pieces(arrays, cut)]
+        for name, want in whole.items():
+            got = [part[name].astype(np.float32) for part in parts]
+            want = want.astype(np.float32)
+            if name in cut.sums:
+                np.testing.assert_allclose(sum(got), want, atol=0.02 * np.abs(want).max())
+            elif name == "amax":
+                assert max(got) == want
+            elif name in cut.axes and case.pieces_are_final:
+                np.testing.assert_array_equal(np.concatenate(got, cut.axes[name]), want, name)
