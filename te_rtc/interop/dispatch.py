@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -28,9 +28,11 @@ _FRAMEWORKS = {
 }
 _MAX_RUNNERS = 1 << 14  # so that ever-changing shapes cannot fill the host's memory
 
+StandIn: TypeAlias = Callable[[Operator, Arrays], None]  # adds the results to the arrays
+
 _kinds: dict[type, Kind] = {}
 _runners: dict[tuple[Hashable, ...], Runner] = {}
-_rehearsing = ContextVar("rehearsing", default=False)
+_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
 
 
 class _Rehearsed(Exception):
@@ -49,6 +51,9 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
 
     Optional arrays that are absent must be left out.
     """
+    if stand_in := _stand_in.get():
+        stand_in(operator(*map(_plain, options)), arrays)
+        return arrays
     key: list[Hashable] = [operator, options, *map(type, options)]
     addresses = []
     for name, array in arrays.items():
@@ -63,10 +68,8 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
         runner = _runners[tuple(key)]
     except (KeyError, TypeError):  # the operator explains an option that cannot be hashed
         runner = None
-    if runner is None or _rehearsing.get():
+    if runner is None:
         kind, checked = _check(operator(*map(_plain, options)), arrays)
-        if _rehearsing.get():
-            raise _Rehearsed(checked)
         runner = refusing_overlap(checked, kind.prepare(checked))
         if len(_runners) >= _MAX_RUNNERS:
             _runners.clear()
@@ -75,15 +78,29 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
     return arrays
 
 
+@contextmanager
+def intercepted(stand_in: StandIn) -> Iterator[None]:
+    """Hands this thread's calls to `stand_in`, so that nothing runs."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
 def rehearse(action: Callable[[], object]) -> Call:
     """The first call that `action` would make. It stops there, and nothing runs."""
-    token = _rehearsing.set(True)
+
+    def check(operator: Operator, arrays: Arrays) -> None:
+        for name in [name for name, array in arrays.items() if type(array) not in _kinds]:
+            _discover(name, arrays)
+        raise _Rehearsed(_check(operator, arrays)[1])
+
     try:
-        action()
+        with intercepted(check):
+            action()
     except _Rehearsed as stop:
         return stop.checked
-    finally:
-        _rehearsing.reset(token)
     raise TypeError("the function calls no operator; use one such as te.layernorm_bwd")
 
 

@@ -34,7 +34,8 @@ class Dense:
     """Products are numbered i = 0 and, with an `activation`, 1.
 
     Inputs: x, weight{i}, [bias{i}], and those of `norm`. Results: y, and `norm`'s stream.
-    A weight is [out, in], or with `transposed` [in, out]. `cast_weight` can stand in for it.
+    A weight is [out, in], or with `transposed` [in, out]. Under a recipe, what
+    `cast_weight` made of it may be given beside it, and is then used in its place.
 
     With DelayedScaling, each product also takes input{i}_scale and gradient{i}_scale. The forward
     pass then also gives input{i}_amax, and the backward pass gradient{i}_amax.
@@ -47,16 +48,13 @@ class Dense:
     norm: Norm | None = None
     activation: str | None = None
     transposed: bool = False
+    recasts: bool = False  # whether the backward pass casts the weights anew, and keeps no copy
 
     def __post_init__(self) -> None:
         require_recipe(self.recipe)
 
     def cast_weight(self, i: int, weight: Array, forward: bool, backward: bool) -> Arrays:
-        """What each of the chosen passes reads of weight{i}, from one cast.
-
-        Among the inputs, it saves the forward pass its cast. If the backward pass's part is left
-        out there, the caller must add it to the saved arrays.
-        """
+        """What each of the chosen passes reads of weight{i}, from one cast."""
         passes = {"forward": forward, "backward": backward}
         colwise = {"forward": self.transposed, "backward": not self.transposed}
         if self.recipe:
@@ -138,9 +136,11 @@ class Dense:
     ) -> Array:
         """Adds the amax to `results`, and what `_gradients` needs to `saved`."""
         casts, passes_back = inputs, self.passes_back(i, wanted)
-        if f"weight{i}" in inputs:
-            casts = self.cast_weight(i, inputs[f"weight{i}"], True, passes_back)
-        if passes_back:
+        if f"forward_weight{i}.data" not in inputs:
+            casts = self.cast_weight(i, inputs[f"weight{i}"], True, passes_back and not self.recasts)
+        if passes_back and self.recasts:
+            saved[f"weight{i}"] = inputs[f"weight{i}"]
+        elif passes_back:
             saved |= {n: array for n, array in casts.items() if n.startswith(f"backward_weight{i}")}
         if f"weight{i}" in wanted:
             saved |= _copy_of(f"input{i}", x, colwise=True)
@@ -166,6 +166,7 @@ class Dense:
             found[f"weight{i}"] = gemm(a, b, trans_a=True, dtype=wanted[f"weight{i}"])
         if not self.passes_back(i, wanted):
             return None
-        weight = self._operand(f"backward_weight{i}", saved, "weight", not self.transposed)
+        casts = self.cast_weight(i, saved[f"weight{i}"], False, True) if self.recasts else saved
+        weight = self._operand(f"backward_weight{i}", casts, "weight", not self.transposed)
         dtype = self.dtype if i or self.norm else wanted["x"]
         return gemm(dy, weight, trans_b=self.transposed, dtype=dtype)

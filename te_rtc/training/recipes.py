@@ -48,16 +48,19 @@ class DelayedScaling(Recipe):
     """One scale for each tensor, chosen from the amaxes of the last `amax_history_len` steps.
 
     A cast then reads its input once. Weights are scaled by their own amax, and so have no state.
+    `reduce_amax` is whether PyTorch's processes agree on each amax, where there are several.
     """
 
     margin: float = 0
     amax_history_len: int = 1024
     amax_compute_algo: Literal["max", "most_recent"] = "max"
+    reduce_amax: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
         UpdateScale(margin=self.margin)
+        require_bool("reduce_amax", self.reduce_amax)
         require_int("amax_history_len", self.amax_history_len)
         if self.amax_history_len < 1:
             raise ValueError(f"amax_history_len is {self.amax_history_len}; use 1 or more")

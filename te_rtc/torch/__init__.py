@@ -1,0 +1,35 @@
+"""FP8 layers and differentiable functions for PyTorch."""
+
+from te_rtc.torch import functional
+from te_rtc.torch.attention import DotProductAttention
+from te_rtc.torch.convert import convert
+from te_rtc.torch.fp8_module import cached_weights, update_scales
+from te_rtc.torch.linear import LayerNormLinear, LayerNormMLP, Linear
+from te_rtc.torch.norms import LayerNorm, RMSNorm
+from te_rtc.torch.transformer import TransformerLayer
+from te_rtc.training import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+)
+
+__all__ = [
+    "DelayedScaling",
+    "DotProductAttention",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "MXFP8BlockScaling",
+    "RMSNorm",
+    "TransformerLayer",
+    "cached_weights",
+    "convert",
+    "functional",
+    "update_scales",
+]

@@ -1,0 +1,139 @@
+"""Attention as a layer, with Transformer Engine's arguments."""
+
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from te_rtc.array.softmax import Causal
+from te_rtc.core.errors import require_choice
+from te_rtc.torch import functional
+from te_rtc.torch.dense import result_dtype
+from te_rtc.torch.parameters import ignore_extra_state, require_sizes
+
+QkvFormat: TypeAlias = Literal["sbhd", "bshd", "thd"]
+
+_FORMATS = "sbhd", "bshd", "thd"
+_BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
+_MASKS: dict[str, Causal] = {
+    "no_mask": None,
+    "arbitrary": None,
+    "padding": None,
+    "causal": "top_left",
+    "padding_causal": "top_left",
+    "causal_bottom_right": "bottom_right",
+    "padding_causal_bottom_right": "bottom_right",
+}
+
+
+class DotProductAttention(nn.Module):  # type: ignore[misc]
+    """softmax(scale * q @ k.T + bias) @ v, with the heads of the result side by side.
+
+    It has no parameters. Its products are 16-bit, so float32 inputs are rounded to bfloat16.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: QkvFormat = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        *,
+        softmax_scale: float | None = None,
+    ) -> None:
+        super().__init__()
+        heads = num_attention_heads
+        groups = heads if num_gqa_groups is None else num_gqa_groups
+        dim, value_dim = kv_channels if isinstance(kv_channels, tuple) else (kv_channels,) * 2
+        require_sizes(num_attention_heads=heads, num_gqa_groups=groups, kv_channels=dim)
+        if heads % groups:
+            raise ValueError(f"num_gqa_groups is {groups}; use a divisor of the {heads} heads")
+        require_choice("qkv_format", qkv_format, _FORMATS)
+        require_choice("attn_mask_type", attn_mask_type, _MASKS)
+        self.num_attention_heads, self.num_gqa_groups = heads, groups
+        self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
+        self.qkv_format, self.attn_mask_type = qkv_format, attn_mask_type
+        self.window_size = window_size
+        self._head_shapes = (heads, dim), (groups, dim), (groups, value_dim)
+        self.register_load_state_dict_pre_hook(ignore_extra_state)
+
+    def forward(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Each input ends in [heads, size]. The options are those of `attend`."""
+        inputs = {"query_layer": query_layer, "key_layer": key_layer, "value_layer": value_layer}
+        for (name, x), shape in zip(inputs.items(), self._head_shapes, strict=True):
+            if x.shape[-2:] != shape:
+                raise ValueError(f"{name} has shape {tuple(x.shape)}; use one that ends in {shape}")
+        return self.attend(list(inputs.values()), self.qkv_format, attention_mask, **options)
+
+    def attend(
+        self,
+        inputs: list[Tensor],
+        layout: str,
+        attention_mask: Tensor | None = None,
+        *,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+    ) -> Tensor:
+        """For q, k and v in any layout of te.attention, which may pack them.
+
+        `attention_mask` is True where a key is hidden, and broadcasts like the bias.
+        """
+        mask_type = attn_mask_type or self.attn_mask_type
+        _check_mask(mask_type, attention_mask, cu_seqlens_q is not None or cu_seqlens_kv is not None)
+        bias_type, bias = core_attention_bias_type, core_attention_bias
+        require_choice("core_attention_bias_type", bias_type, _BIAS_TYPES)
+        if (bias is not None) != bias_type.endswith("scale_bias"):
+            raise ValueError(
+                f"core_attention_bias_type is {bias_type!r}; give core_attention_bias with "
+                "'pre_scale_bias' and 'post_scale_bias', and with no other"
+            )
+        result = result_dtype(inputs[0])
+        dtype = torch.bfloat16 if result == torch.float32 else result
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.float()
+        if attention_mask is not None:
+            visible = inputs[0].new_zeros((), dtype=dtype) if bias is None else bias
+            bias = torch.where(attention_mask, -torch.inf, visible)
+        o = functional.attention(
+            *(x.to(dtype) for x in inputs),
+            layout=layout,
+            scale=self.softmax_scale,
+            causal=_MASKS[mask_type],
+            window=window_size or self.window_size or (-1, -1),
+            bias=bias,
+            bias_type="pre_scale" if bias_type == "pre_scale_bias" else "post_scale",
+            alibi=bias_type == "alibi",
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            offsets_q=cu_seqlens_q_padded,
+            offsets_kv=cu_seqlens_kv_padded,
+            dropout=self.attention_dropout if self.training else 0.0,
+        )
+        return o.flatten(-2).to(result)
+
+
+def _check_mask(kind: str, mask: Tensor | None, has_lengths: bool) -> None:
+    require_choice("attn_mask_type", kind, _MASKS)
+    if mask is not None and getattr(mask, "dtype", None) != torch.bool:
+        came = getattr(mask, "dtype", type(mask).__name__)
+        raise TypeError(f"attention_mask is {came}; use a torch.bool tensor, True where hidden")
+    if kind == "padding_causal_bottom_right" and not has_lengths:
+        raise ValueError(f"attn_mask_type is {kind!r}; give cu_seqlens_q and cu_seqlens_kv")
+    if kind.startswith(("padding", "arbitrary")) and mask is None and not has_lengths:
+        raise ValueError(f"attn_mask_type is {kind!r}; give attention_mask, or cu_seqlens")

@@ -1,0 +1,161 @@
+"""A whole pre-norm transformer layer, under Transformer Engine's argument and parameter names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from te_rtc.core.errors import require_number
+from te_rtc.torch.attention import DotProductAttention, QkvFormat
+from te_rtc.torch.functional import DEFAULT_RECIPE
+from te_rtc.torch.linear import LayerNormLinear, LayerNormMLP, Linear, Normalization
+from te_rtc.torch.parameters import InitMethod, require_sizes
+from te_rtc.training import Recipe
+
+
+class _SelfAttention(nn.Module):  # type: ignore[misc]
+    def __init__(
+        self, qkv: LayerNormLinear, core: DotProductAttention, proj: Linear, interleaved: bool
+    ) -> None:
+        super().__init__()
+        self.layernorm_qkv, self.core_attention, self.proj = qkv, core, proj
+        self.interleaved = interleaved  # whether each group's queries lie beside its key and value
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None, angles: Tensor | None, **options: Any
+    ) -> Tensor:
+        core = self.core_attention
+        groups, tokens = core.num_gqa_groups, core.qkv_format.removesuffix("hd")
+        share = core.num_attention_heads // groups
+        shape = (groups, share + 2, -1) if self.interleaved else (share + 2, groups, -1)
+        qkv = self.layernorm_qkv(x).unflatten(-1, shape)
+        if share == 1 and angles is None:  # then the gradient comes back packed too
+            layout = tokens + ("h3d" if self.interleaved else "3hd")
+            return self.proj(core.attend([qkv], layout, mask, **options))
+        parts = qkv.split([share, 1, 1], -2 if self.interleaved else -3)
+        q, k, v = (part.flatten(-3, -2) for part in parts)
+        if angles is not None:
+            q, k = (_rotated(part, angles, core.qkv_format) for part in (q, k))
+        return self.proj(core(q, k, v, mask, **options))
+
+
+def _rotated(x: Tensor, angles: Tensor, qkv_format: QkvFormat) -> Tensor:
+    """Rotary embedding of each head's first n values, in which value i pairs with i + n / 2."""
+    tokens, n = x.shape[qkv_format == "bshd"], angles.shape[-1]
+    if angles.shape[1:-1] != (1, 1) or len(angles) < tokens or n % 2 or n > x.shape[-1]:
+        raise ValueError(
+            f"rotary_pos_emb has shape {tuple(angles.shape)}; use [{tokens} or more, 1, 1, n] "
+            f"with an even n up to {x.shape[-1]}"
+        )
+    angles = angles[:tokens] if qkv_format == "sbhd" else angles[:tokens, 0]
+    first, second = x[..., :n].chunk(2, -1)
+    turned = x[..., :n] * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+    return torch.cat([turned.to(x.dtype), x[..., n:]], -1)
+
+
+class TransformerLayer(nn.Module):  # type: ignore[misc]
+    """x += dropout(attention(norm(x))), and then x += dropout(mlp(norm(x))).
+
+    Its parts are self_attention.layernorm_qkv, self_attention.proj and layernorm_mlp. The first has
+    query_weight, key_weight and value_weight, or with `fuse_qkv_params` one weight, which is faster.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        num_gqa_groups: int | None = None,
+        layernorm_epsilon: float = 1e-5,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        *,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        attn_input_format: QkvFormat = "sbhd",
+        fuse_qkv_params: bool = False,
+        qkv_weight_interleaved: bool = True,
+        bias: bool = True,
+        activation: str = "gelu",
+        normalization: Normalization = "LayerNorm",
+        zero_centered_gamma: bool = False,
+        init_method: InitMethod | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        params_dtype: torch.dtype | None = None,
+        device: Any = None,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+    ) -> None:
+        super().__init__()
+        heads = num_attention_heads
+        require_sizes(hidden_size=hidden_size, num_attention_heads=heads)
+        require_number("hidden_dropout", hidden_dropout, 0, 1)
+        if kv_channels is None and hidden_size % heads:
+            raise ValueError(
+                f"num_attention_heads is {heads}; use a divisor of {hidden_size}, or kv_channels"
+            )
+        dim = hidden_size // heads if kv_channels is None else kv_channels
+        core = DotProductAttention(
+            heads,
+            dim,
+            num_gqa_groups,
+            attention_dropout,
+            attn_input_format,
+            self_attn_mask_type,
+            window_size,
+        )
+        each: dict[str, Any] = {
+            "bias": bias,
+            "params_dtype": params_dtype,
+            "device": device,
+            "recipe": recipe,
+        }
+        normed: dict[str, Any] = each | {
+            "eps": layernorm_epsilon,
+            "normalization": normalization,
+            "zero_centered_gamma": zero_centered_gamma,
+            "init_method": init_method,
+        }
+        keys = core.num_gqa_groups * dim
+        rows = {"query": heads * dim, "key": keys, "value": keys}
+        split = None if fuse_qkv_params else rows
+        self.self_attention = _SelfAttention(
+            LayerNormLinear(hidden_size, sum(rows.values()), parameters_split=split, **normed),
+            core,
+            Linear(heads * dim, hidden_size, init_method=output_layer_init_method, **each),
+            interleaved=fuse_qkv_params and qkv_weight_interleaved,
+        )
+        self.layernorm_mlp = LayerNormMLP(
+            hidden_size,
+            ffn_hidden_size,
+            activation=activation,
+            output_layer_init_method=output_layer_init_method,
+            **normed,
+        )
+        self.hidden_dropout = hidden_dropout
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        self_attn_mask_type: str | None = None,
+        *,
+        rotary_pos_emb: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """`rotary_pos_emb` has the angles [tokens, 1, 1, n], with "thd" one row for each token.
+
+        The other options are those of DotProductAttention.
+        """
+        mixed = self.self_attention(
+            hidden_states,
+            attention_mask,
+            rotary_pos_emb,
+            attn_mask_type=self_attn_mask_type,
+            **options,
+        )
+        y, stream = self.layernorm_mlp(self._dropout(mixed), residual=hidden_states)
+        return stream + self._dropout(y)
+
+    def _dropout(self, x: Tensor) -> Tensor:
+        return nn.functional.dropout(x, self.hidden_dropout, self.training)
