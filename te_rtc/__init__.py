@@ -15,6 +15,7 @@ from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
 from te_rtc.interop.fp8_array import Fp8Array
 from te_rtc.ops.attention import AttentionSaved
+from te_rtc.runtime.algorithms import gemm_algorithm
 from te_rtc.runtime.compiler import cache_stats
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "cache_stats",
     "dequantize",
     "gemm",
+    "gemm_algorithm",
     "layernorm",
     "layernorm_bwd",
     "quantize",

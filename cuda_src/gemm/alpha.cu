@@ -8,6 +8,7 @@ struct AlphaArgs {
   const float* b_scale;
   float* alpha;
   float* beta;
+  float beta_value;
 };
 
 // For one thread.
@@ -15,7 +16,7 @@ template <class Cfg>
 __global__ void write_alpha(const AlphaArgs args) {
   ptx::await_prior_grid();
   *args.alpha = (args.a_scale ? *args.a_scale : 1.0f) * (args.b_scale ? *args.b_scale : 1.0f);
-  *args.beta = 0.0f;
+  *args.beta = args.beta_value;
 }
 
 }  // namespace te

@@ -1,12 +1,22 @@
 """Matrix products."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from te_rtc.array.quantized import colwise_scales
-from te_rtc.core.quantizers import MXFP8, Array, Block, Quantized
+from te_rtc.array.quantized import call_quantized, colwise_scales
+from te_rtc.core.quantizers import MXFP8, Array, Block, Quantized, Quantizer, Recipe, recipe_of
 from te_rtc.interop import dispatch
 from te_rtc.interop.kind import Arrays
 from te_rtc.ops.gemm import Gemm
+
+
+class ProductWithGeluInput(NamedTuple):
+    d: Array
+    gelu_input: Array
+
+
+class ProductWithDbias(NamedTuple):
+    d: Array
+    dbias: Array
 
 
 def gemm(
@@ -18,42 +28,74 @@ def gemm(
     bias: Array = None,
     dtype: Any = None,
     split_accumulator: bool = True,
+    batched: bool = False,
+    gelu: bool = False,
+    gelu_input: Array = None,
+    dbias: Literal["a", "b", "d"] | None = None,
+    quantize: Quantizer | None = None,
+    out: Array | Quantized = None,
+    accumulate: bool = False,
 ) -> Array:
     """op(a) @ op(b) + bias, summed in float32. op transposes where `trans_a` or `trans_b` is set.
 
-    An operand is a float32 (multiplied as TF32), float16, bfloat16 or FP8 array, or a `Quantized`
-    with one scale, of any size and strides. Its last axis is the columns of a matrix and the others
+    An operand is a float32 (multiplied as TF32), float16, bfloat16 or FP8 array, or any
+    `Quantized`, of any size and strides. Its last axis is the columns of a matrix and the others
     are the rows; a `Quantized` is cut at its `flatten_axis`. The result keeps the axes that are not
     summed over, so x[batch, seq, k] times w[k, n] is [batch, seq, n], and its `bias` is [n].
     A vector is summed over, as in NumPy; two vectors with `trans_a` alone give their outer product.
 
-    `dtype` is float32, float16 or bfloat16. It defaults to the type of the operands that are not
-    FP8: bfloat16 if there is none, float32 if they differ. `split_accumulator=False` lets an FP8
-    product keep its partial sums at the tensor cores' lower precision, which is faster.
+    Operands that both have leading axes are batches, as in NumPy. With `trans_a` those axes are
+    summed over instead, unless `batched` is set.
 
-    Runs on compute capability 8.0 and later. FP8 tensor cores need 8.9, two FP8 operands, and one
-    of them E4M3; otherwise FP8 values are widened exactly and multiplied at 16-bit speed.
+    `dtype` is float32, float16 or bfloat16. It defaults to that of `out` or `gelu_input`, else to
+    the type of the operands that are not FP8: bfloat16 if there is none, float32 if they differ.
+    `split_accumulator=False` lets an FP8 product with one scale for each operand keep its partial
+    sums at the tensor cores' lower precision, which is faster.
+
+    gelu        returns (gelu(product), product)
+    gelu_input  multiplies the product by gelu'(gelu_input)
+    dbias       returns (d, dbias): operand "a" or "b" summed over k, or with `gelu_input` the
+                result "d" summed over its rows
+    quantize    makes d a `Quantized`; `out` is then as in te.quantize
+    out         receives d, or with `accumulate` has it added
+
+    Runs on compute capability 8.0 and later. FP8 tensor cores need two FP8 operands, one of them
+    E4M3, and capability 8.9; for te.Block exactly 9.0, and for te.MXFP8 10.0 or later. Otherwise
+    FP8 values are widened and multiplied at 16-bit speed.
     """
     arrays: Arrays = {}
-    a_axis = _add_operand(arrays, "a", a, prefer_rowwise=trans_a is not True)
-    b_axis = _add_operand(arrays, "b", b, prefer_rowwise=trans_b is True)
+    a_axis, a_recipe = _add_operand(arrays, "a", a, prefer_rowwise=trans_a is not True)
+    b_axis, b_recipe = _add_operand(arrays, "b", b, prefer_rowwise=trans_b is True)
     if bias is not None:
         arrays["bias"] = bias
-    options = (trans_a, trans_b, dtype, split_accumulator, a_axis, b_axis)
-    return dispatch.call(Gemm, options, arrays)["d"]
+    if gelu_input is not None:
+        arrays["gelu_input"] = gelu_input
+    options = (trans_a, trans_b, dtype, split_accumulator, a_axis, b_axis, a_recipe, b_recipe)
+    epilogue = batched, accumulate, gelu, dbias
+    if quantize is not None:
+        recipe = recipe_of("quantize", quantize)
+        d = call_quantized(Gemm, (*options, *epilogue, recipe), arrays, quantize, -1, out)
+    else:
+        if isinstance(out, Quantized):
+            raise TypeError("out is a te.Quantized but quantize is None; say how to quantize")
+        if out is not None:
+            arrays["d"] = out
+        d = dispatch.call(Gemm, options + epilogue, arrays)["d"]
+    if gelu:
+        return ProductWithGeluInput(d, arrays["gelu_input"])
+    return ProductWithDbias(d, arrays["dbias"]) if dbias else d
 
 
-def _add_operand(arrays: Arrays, name: str, x: Array | Quantized, prefer_rowwise: bool) -> int:
-    """Adds the copy of `x` in which k is contiguous, or the only one. Returns its flatten_axis."""
+def _add_operand(
+    arrays: Arrays, name: str, x: Array | Quantized, prefer_rowwise: bool
+) -> tuple[int, Recipe | None]:
+    """Adds the copy of `x` that runs along k, or the only one.
+
+    Returns its flatten_axis, and its recipe if it has block scales.
+    """
     if not isinstance(x, Quantized):
         arrays[name] = x
-        return -1
-    if isinstance(x.how, (MXFP8, Block)):
-        raise TypeError(
-            f"{name} has block scales (te.{type(x.how).__name__}), and gemm takes no block "
-            f"scales on any GPU yet; pass te.dequantize({name}, dtype='bfloat16'), or quantize "
-            "with te.Current() or te.Delayed(scale)"
-        )
+        return -1, None
     if x.data is not None and (prefer_rowwise or x.colwise_data is None):
         arrays[name], scale_inv = x.data, x.scale_inv
     elif x.colwise_data is not None:
@@ -63,4 +105,4 @@ def _add_operand(arrays: Arrays, name: str, x: Array | Quantized, prefer_rowwise
     if scale_inv is None:
         raise ValueError(f"{name} has no scale_inv; give it one, or pass its FP8 array alone")
     arrays[f"{name}.scale_inv"] = scale_inv
-    return x.flatten_axis
+    return x.flatten_axis, recipe_of(name, x.how) if isinstance(x.how, (MXFP8, Block)) else None

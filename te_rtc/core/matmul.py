@@ -1,18 +1,31 @@
 """The step of a plan that cuBLASLt runs."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import ceil_div, round_up
 
 WORKSPACE_ALIGN = 256  # cuBLASLt's demand; a workspace has this much to spare, so any address does
 BETA_OFFSET = 16  # bytes from alpha to beta, where they are in device memory
 
+# The rows, and the values of k, under one scale.
+MXFP8_BLOCK, ROW_BLOCK, SQUARE_BLOCK = (1, 32), (1, 128), (128, 128)
+
 
 def bias_dtype(operands: DType, result: DType) -> DType:
-    """The only type of bias that cuBLASLt adds to such a product."""
-    return dtypes.bfloat16 if operands in dtypes.FP8 and result is dtypes.float32 else result
+    """The type of bias that cuBLASLt adds to such a product."""
+    return dtypes.bfloat16 if operands in dtypes.FP8 and result.size != 2 else result
+
+
+def scale_shape(block: tuple[int, int], rows: int, k: int) -> tuple[int, int]:
+    """Of the dense array in which cuBLASLt finds a factor's scales. MXFP8's are swizzled."""
+    down, along = ceil_div(rows, block[0]), ceil_div(k, block[1])
+    if block == ROW_BLOCK:
+        return along, down
+    return round_up(down, 128 if block == MXFP8_BLOCK else 1), round_up(along, 4)
 
 
 @dataclass(frozen=True)
@@ -23,13 +36,26 @@ class Factor:
     dtype: DType
     k_contiguous: bool  # row by row
     pitch: int  # elements from one stored row or column to the next
-    align: int  # of the address, in bytes
-    scale: Pointer | None = None  # a float32 that multiplies FP8 values
+    align: int  # of every matrix's address, in bytes
+    scale: Pointer | None = None  # multiplies FP8 values: one float32, or one for each block
+    block: tuple[int, int] | None = None
+    batch_stride: int = 0  # in elements
+
+
+class Epilogue(Enum):
+    """What becomes of the sums z."""
+
+    NONE = auto()  # d = z
+    GELU = auto()  # gelu_input = z, and d = gelu(z)
+    DGELU = auto()  # d = z * gelu'(gelu_input), and any dbias is the sum of d's rows
+    SUM_A = auto()  # d = z, and dbias is a, summed over k
+    SUM_B = auto()
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """d[m, n] = alpha * a[m, k] @ b[n, k].T + beta * d + bias[n], summed in float32.
+    """z[m, n] = alpha * a[m, k] @ b[n, k].T + beta * d + bias[n], summed in float32, for each
+    matrix of a batch.
 
     No size is zero. `d` is dense and row-major. All but `a` and `b` are aligned to 16 bytes.
     """
@@ -40,10 +66,16 @@ class Matmul:
     a: Factor
     b: Factor
     d: Pointer
-    dtype: DType  # of d
+    dtype: DType  # of d, gelu_input and dbias
     workspace: Pointer
     workspace_bytes: int  # for cuBLASLt; the buffer is WORKSPACE_ALIGN longer
     bias: Pointer | None = None  # of type bias_dtype(a.dtype, dtype)
     accumulate: bool = False  # beta is 1 rather than 0
     alpha: Pointer | None = None  # alpha and beta as float32 in device memory; else alpha is 1
     fast_accumulation: bool = False  # FP8 only: partial sums stay in the tensor cores
+    batch: int = 1
+    epilogue: Epilogue = Epilogue.NONE
+    gelu_input: Pointer | None = None  # laid out as d
+    dbias: Pointer | None = None
+    d_scale: Pointer | None = None  # an FP8 d is sat(z * d_scale),
+    amax: Pointer | None = None  # and this float32, zero before, becomes the largest |z|

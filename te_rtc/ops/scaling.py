@@ -28,6 +28,12 @@ class ScaleGrid(NamedTuple):
     shape: tuple[int, int]
     strides: tuple[int, int] | None  # None for cuBLASLt's swizzle
 
+    @property
+    def T(self) -> "ScaleGrid":
+        """The same scales, for the transposed values."""
+        strides = self.strides and self.strides[::-1]
+        return ScaleGrid(self.pointer, self.block[::-1], self.shape[::-1], strides)
+
 
 class Amax(NamedTuple):
     pointer: Pointer

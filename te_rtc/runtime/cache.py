@@ -1,4 +1,4 @@
-"""Compiled kernels on disk: one file for each key, checked on reading and written atomically."""
+"""Kernels and algorithms on disk: a file for each key, checked on reading, written atomically."""
 
 import hashlib
 import os
@@ -23,17 +23,17 @@ def _digest(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def read(key: str) -> bytes | None:
+def read(key: str, suffix: str = SUFFIX) -> bytes | None:
     """The payload stored under `key`, or None if it is missing, unreadable or damaged."""
     try:
-        entry = (directory() / f"{key}{SUFFIX}").read_bytes()
+        entry = (directory() / f"{key}{suffix}").read_bytes()
     except OSError:
         return None
     digest, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     return payload if digest == _digest(key, payload) else None
 
 
-def write(key: str, payload: bytes) -> None:
+def write(key: str, payload: bytes, suffix: str = SUFFIX) -> None:
     """Racing writers are harmless: each renames a whole file into place."""
     folder, draft = directory(), None
     try:
@@ -41,7 +41,7 @@ def write(key: str, payload: bytes) -> None:
         handle, draft = tempfile.mkstemp(dir=folder, prefix=key, suffix=".draft")
         with os.fdopen(handle, "wb") as file:
             file.write(_digest(key, payload) + payload)
-        os.replace(draft, folder / f"{key}{SUFFIX}")
+        os.replace(draft, folder / f"{key}{suffix}")
     except OSError as error:
         if draft:
             with suppress(OSError):

@@ -1,34 +1,26 @@
-"""Runs Matmul steps on cuBLASLt, which is loaded when the first one is bound.
-
-cuBLASLt is column-major, so it sees a row-major d = a @ b.T as d.T = b @ a.T: its A is our b, its B
-is our a, and its m is our n.
-"""
+"""Runs Matmul steps on cuBLASLt, which is loaded when the first one is bound."""
 
 import ctypes
-import weakref
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from te_rtc.core import dtypes
 from te_rtc.core.errors import CudaError, SetupError
-from te_rtc.core.matmul import BETA_OFFSET, WORKSPACE_ALIGN, Factor, Matmul, bias_dtype
+from te_rtc.core.matmul import BETA_OFFSET, MXFP8_BLOCK, WORKSPACE_ALIGN, Factor, Matmul
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import VECTOR_BYTES
+from te_rtc.runtime import devices, driver, stopwatch
+from te_rtc.runtime.algorithms import Algorithm, Choice, requests
+from te_rtc.runtime.matmul_descriptors import Descriptors, set_attribute
 
 MIN_VERSION = (12, 2, 0)  # FP8 on both Ada and Hopper
+_MXFP8_VERSION, _BLOCK_VERSION = (12, 8, 0), (12, 9, 0)
 _INSTALL = "install te-rtc[cu12] or te-rtc[cu13], whichever suits the driver"
-
-# cudaDataType_t, cublasComputeType_t and cublasOperation_t, which the cuBLASLt binding lacks.
-_DATA_TYPES = {
-    dtypes.float32: 0,
-    dtypes.float16: 2,
-    dtypes.bfloat16: 14,
-    dtypes.e4m3: 28,
-    dtypes.e5m2: 29,
-}
-_COMPUTE_32F, _COMPUTE_32F_FAST_TF32 = 68, 77
-_OP_N, _OP_T = 0, 1
 
 _ZERO, _ONE = ctypes.c_float(0), ctypes.c_float(1)
 
@@ -76,68 +68,29 @@ def _handle(ordinal: int) -> int:
         ) from error
 
 
-def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
-    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
-
-
 def _describe(step: Matmul) -> str:
-    return f"{step.a.dtype} x {step.b.dtype} -> {step.dtype}, m={step.m} n={step.n} k={step.k}"
+    extras = {
+        f"blocks {step.a.block} x {step.b.block}": step.a.block,
+        f"batch={step.batch}": step.batch > 1,
+        f"epilogue {step.epilogue.name}": step.gelu_input or step.dbias,
+    }
+    core = f"{step.a.dtype} x {step.b.dtype} -> {step.dtype}, m={step.m} n={step.n} k={step.k}"
+    return ", ".join([core, *filter(extras.get, extras)])
 
 
-class _Problem:
-    """cuBLASLt's descriptors of one step. They are freed with this object."""
-
-    def __init__(self, step: Matmul) -> None:
-        self.api = api = library().api
-        compute = _COMPUTE_32F_FAST_TF32 if step.a.dtype is dtypes.float32 else _COMPUTE_32F
-        self.operation = self._own(
-            api.matmul_desc_create(compute, _DATA_TYPES[dtypes.float32]), api.matmul_desc_destroy
+def _require_version(step: Matmul) -> None:
+    needed = _MXFP8_VERSION if step.a.block == MXFP8_BLOCK else _BLOCK_VERSION
+    if step.a.block and library().version < needed:
+        raise SetupError(
+            f"found {library()}, but a product with block scales needs {_dotted(needed)} on this "
+            "GPU; upgrade it (a framework loads its own copy), or use one scale for each tensor"
         )
-        self.a = self._factor(step.a, step.m, step.k)
-        self.b = self._factor(step.b, step.n, step.k)
-        self.d = self._layout(step.dtype, step.n, step.m, step.n)
-
-        name = api.MatmulDescAttribute
-        self.set(name.TRANSA, ctypes.c_int32(_OP_T if step.b.k_contiguous else _OP_N))
-        self.set(name.TRANSB, ctypes.c_int32(_OP_N if step.a.k_contiguous else _OP_T))
-        if step.fast_accumulation:
-            self.set(name.FAST_ACCUM, ctypes.c_int8(1))
-        if step.alpha:
-            self.set(name.POINTER_MODE, ctypes.c_int32(api.PointerMode.DEVICE))
-        if step.bias:
-            bias_type = _DATA_TYPES[bias_dtype(step.a.dtype, step.dtype)]
-            self.set(name.EPILOGUE, ctypes.c_uint32(api.Epilogue.BIAS))
-            self.set(name.BIAS_DATA_TYPE, ctypes.c_int32(bias_type))
-
-        pointers = (
-            (name.A_SCALE_POINTER, step.b.scale),
-            (name.B_SCALE_POINTER, step.a.scale),
-            (name.BIAS_POINTER, step.bias),
-        )
-        # The addresses that go into the descriptor rather than into the call.
-        self.pointers = {int(attribute): pointer for attribute, pointer in pointers if pointer}
-
-    def set(self, attribute: int, value: Any) -> None:
-        _set(self.api.matmul_desc_set_attribute, self.operation, attribute, value)
-
-    def _own(self, descriptor: int, destroy: Callable[[int], None]) -> int:
-        weakref.finalize(self, destroy, descriptor).atexit = False  # exit handlers may yet run us
-        return descriptor
-
-    def _layout(self, dtype: dtypes.DType, contiguous: int, strided: int, pitch: int) -> int:
-        layout = self.api.matrix_layout_create(_DATA_TYPES[dtype], contiguous, strided, pitch)
-        return self._own(layout, self.api.matrix_layout_destroy)
-
-    def _factor(self, factor: Factor, rows: int, k: int) -> int:
-        contiguous, strided = (k, rows) if factor.k_contiguous else (rows, k)
-        return self._layout(factor.dtype, contiguous, strided, factor.pitch)
 
 
-@lru_cache(maxsize=4096)
-def _algorithm(step: Matmul, ordinal: int) -> Any:
-    """The heuristic's first choice: a result struct, which begins with the algorithm."""
-    problem = _Problem(step)
-    api = problem.api
+def _search(step: Matmul, ordinal: int, most: int) -> list[bytes]:
+    """The heuristic's algorithms, the likeliest first."""
+    api = library().api
+    problem = Descriptors(api, step)
     for attribute in problem.pointers:
         problem.set(attribute, ctypes.c_void_p(VECTOR_BYTES))  # only its alignment is read
     name = api.MatmulPreferenceAttribute
@@ -150,15 +103,15 @@ def _algorithm(step: Matmul, ordinal: int) -> Any:
         name.MIN_ALIGNMENT_C_BYTES: ctypes.c_uint32(VECTOR_BYTES),
         name.MIN_ALIGNMENT_D_BYTES: ctypes.c_uint32(VECTOR_BYTES),
     }
-    result, count = api.MatmulHeuristicResult(), ctypes.c_int(0)
+    results, count = np.zeros(most, api.matmul_heuristic_result_dtype), ctypes.c_int(0)
     preference = api.matmul_preference_create()
     try:
         for attribute, value in wishes.items():
-            _set(api.matmul_preference_set_attribute, preference, attribute, value)
-        layouts = problem.b, problem.a, problem.d, problem.d
-        answer = result.ptr, ctypes.addressof(count)
+            set_attribute(api.matmul_preference_set_attribute, preference, attribute, value)
+        layouts = problem.b, problem.a, problem.c, problem.d
+        answer = results.ctypes.data, ctypes.addressof(count)
         api.matmul_algo_get_heuristic(
-            _handle(ordinal), problem.operation, *layouts, preference, 1, *answer
+            _handle(ordinal), problem.operation, *layouts, preference, most, *answer
         )
     except api.cuBLASLtError as error:
         raise CudaError(f"{library()} refused {_describe(step)}: {error}") from error
@@ -166,7 +119,21 @@ def _algorithm(step: Matmul, ordinal: int) -> Any:
         api.matmul_preference_destroy(preference)
     if not count.value:
         raise CudaError(f"{library()} has no algorithm for {_describe(step)}")
-    return result
+    return [algorithm.tobytes() for algorithm in results["algo"][: count.value]]
+
+
+def _anonymous(part: Any) -> Any:
+    """A step, or a part of one, without the names and offsets of its buffers."""
+    if isinstance(part, Matmul | Factor):
+        return replace(part, **{name: _anonymous(value) for name, value in vars(part).items()})
+    return Pointer("") if isinstance(part, Pointer) else part
+
+
+@lru_cache(maxsize=4096)
+def _choice(problem: Matmul, ordinal: int) -> Choice:
+    card = devices.get(ordinal)
+    identity = card.name, card.hardware, library().version, problem
+    return Choice(identity, partial(_search, problem, ordinal))
 
 
 def bind(step: Matmul, ordinal: int, slots: Mapping[str, int]) -> Callable[[list[int], int], None]:
@@ -174,9 +141,9 @@ def bind(step: Matmul, ordinal: int, slots: Mapping[str, int]) -> Callable[[list
 
     A buffer's address is addresses[slots[its name]]. The GPU's context must be current.
     """
-    problem, algorithm, handle = _Problem(step), _algorithm(step, ordinal), _handle(ordinal)
-    api, algorithm_address = problem.api, algorithm.ptr
-    matmul, set_attribute = api.matmul, api.matmul_desc_set_attribute
+    _require_version(step)
+    api, handle = library().api, _handle(ordinal)
+    problem, choice = Descriptors(api, step), _choice(_anonymous(step), ordinal)
 
     def locate(pointer: Pointer) -> tuple[int, int]:
         return slots[pointer.buffer], pointer.offset
@@ -187,23 +154,18 @@ def bind(step: Matmul, ordinal: int, slots: Mapping[str, int]) -> Callable[[list
     workspace_slot, workspace_offset = locate(step.workspace + (WORKSPACE_ALIGN - 1))
     alpha_at = locate(step.alpha) if step.alpha else None
     on_host = ctypes.addressof(_ONE), ctypes.addressof(_ONE if step.accumulate else _ZERO)
+    has_c = step.dtype not in dtypes.FP8
     # Each cell holds the address that the descriptor was last given.
     cells = [(name, *locate(at), ctypes.c_void_p()) for name, at in problem.pointers.items()]
 
-    def run(addresses: list[int], stream: int, _keep_alive: object = algorithm) -> None:
-        for attribute, slot, offset, cell in cells:
-            address = addresses[slot] + offset
-            if address != cell.value:
-                cell.value = address
-                _set(set_attribute, problem.operation, attribute, cell)
+    def enqueue(addresses: list[int], d: int, algorithm: Algorithm, stream: int) -> None:
         if alpha_at:
             alpha = addresses[alpha_at[0]] + alpha_at[1]
             beta = alpha + BETA_OFFSET
         else:
             alpha, beta = on_host
-        d = addresses[d_slot] + d_offset
         try:
-            matmul(
+            api.matmul(
                 handle,
                 problem.operation,
                 alpha,
@@ -212,16 +174,35 @@ def bind(step: Matmul, ordinal: int, slots: Mapping[str, int]) -> Callable[[list
                 addresses[a_slot] + a_offset,
                 problem.a,
                 beta,
+                d if has_c else 0,
+                problem.c,
                 d,
                 problem.d,
-                d,
-                problem.d,
-                algorithm_address,
+                ctypes.addressof(algorithm),
                 (addresses[workspace_slot] + workspace_offset) & -WORKSPACE_ALIGN,
                 step.workspace_bytes,
                 stream,
             )
         except api.cuBLASLtError as error:
             raise CudaError(f"{library()} failed on {_describe(step)}: {error}") from error
+
+    def time(addresses: list[int], d: int, stream: int) -> None:
+        """On the call's own data. Only a d that is added to would be spoilt by repetition."""
+        with driver.relaxed_capture(), ExitStack() as stack:
+            if step.accumulate or step.alpha:
+                nbytes = step.batch * step.m * step.n * step.dtype.size
+                d = stack.enter_context(stopwatch.spare_memory(nbytes, stream))
+            choice.time(partial(enqueue, addresses, d), stream)
+
+    def run(addresses: list[int], stream: int) -> None:
+        for attribute, slot, offset, cell in cells:
+            address = addresses[slot] + offset
+            if address != cell.value:
+                cell.value = address
+                problem.set(attribute, cell)
+        d, request = addresses[d_slot] + d_offset, requests[-1:]
+        if request == ["fastest"] and not choice.timed and not stopwatch.is_capturing(stream):
+            time(addresses, d, stream)
+        enqueue(addresses, d, choice.first if request == ["first"] else choice.current, stream)
 
     return run

@@ -9,7 +9,7 @@ from enum import IntEnum
 import ml_dtypes
 import numpy as np
 
-from te_rtc.core.matmul import BETA_OFFSET, WORKSPACE_ALIGN, Matmul, bias_dtype
+from te_rtc.core.matmul import WORKSPACE_ALIGN, Matmul
 from te_rtc.core.plan import TALLY, Launch, Zero
 from tests.emulator import KernelError
 from tests.emulator.launch import run_launch
@@ -97,22 +97,11 @@ def _run(plan, gpu, buffers, names, trial):
             memory.require(step.target, step.nbytes, write=True)
             ctypes.memset(memory.address(step.target), 0, step.nbytes)
         else:
-            _require_operands(step, memory)
-            run_matmul(step, memory.addresses)
+            # NumPy would not survive a guard page, so bounds are checked before each access.
+            run_matmul(step, memory.addresses, gpu.capability, memory.require)
     for region in memory.regions:
         region.check()
     return {name: memory.read(name) for name in names}
-
-
-def _require_operands(step, memory):
-    """NumPy would not survive a guard page, so a product's bounds are checked beforehand."""
-    for factor, rows in ((step.a, step.m), (step.b, step.n)):
-        lines, length = (rows, step.k) if factor.k_contiguous else (step.k, rows)
-        memory.require(factor.pointer, ((lines - 1) * factor.pitch + length) * factor.dtype.size)
-        memory.require(factor.scale, 4)
-    memory.require(step.alpha, BETA_OFFSET + 4)
-    memory.require(step.bias, step.n * bias_dtype(step.a.dtype, step.dtype).size)
-    memory.require(step.d, step.m * step.n * step.dtype.size, write=True)
 
 
 def _require_agreement(name, dtype, runs):

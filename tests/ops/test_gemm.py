@@ -298,9 +298,9 @@ X, X8, ONE = integers(4, 4), integers(4, 4, dtype=E4M3), np.ones(1, F32)
     [
         (X, integers(5, 4), {}, ValueError, r"op\(a\) are \(4,\) but .* op\(b\) are \(5,\)"),
         (integers(2, 3, 4), integers(3, 2, 4), {"trans_a": True}, ValueError, "must match"),
-        (integers(2, 3, 4), integers(2, 3, 4), {"trans_b": True}, ValueError, "no batches"),
-        (integers(4, 4, 16), integers(4, 4, 8), {}, ValueError, "^b has shape.*no batches"),
-        (integers(4, 16), integers(4, 4, 8, dtype=E4M3), {}, ValueError, "no batches"),
+        (integers(2, 3, 4), integers(3, 3, 4), {"trans_b": True}, ValueError, "must broadcast"),
+        (integers(4, 4, 16), integers(4, 4, 8), {}, ValueError, "must match"),
+        (integers(4, 16), integers(4, 4, 8, dtype=E4M3), {}, ValueError, "must match"),
         (integers(4, 1), integers(4), {}, ValueError, "must match"),
         (np.ones((), F32), X, {}, ValueError, "a has shape"),
         (X, X.astype(np.int32), {}, TypeError, "dtype of b is int32"),
@@ -314,8 +314,20 @@ X, X8, ONE = integers(4, 4), integers(4, 4, dtype=E4M3), np.ones(1, F32)
         (te.Quantized(X, ONE), X, {}, TypeError, "dtype of a is bfloat16"),
         (X, te.Quantized(X8, np.ones(4, F32)), {}, ValueError, "b.scale_inv has shape"),
         (X, te.Quantized(X8, ONE, flatten_axis=2), {}, ValueError, "flatten_axis is 2"),
-        (te.Quantized(X8, ONE, how=te.MXFP8()), X, {}, TypeError, r"MXFP8.*te.dequantize\(a"),
-        (X, te.Quantized(X8, ONE, how=te.Block()), {}, TypeError, r"Block.*any GPU.*te.Current"),
+        (
+            te.Quantized(X8, ONE, how=te.MXFP8()),
+            X,
+            {},
+            TypeError,
+            "dtype of a.scale_inv is float32",
+        ),
+        (
+            X,
+            te.Quantized(X8, ONE, how=te.Block()),
+            {},
+            ValueError,
+            r"b.scale_inv .* needs \(1, 4\)",
+        ),
     ],
 )
 def test_bad_arguments(a, b, options, error, message):

@@ -14,6 +14,7 @@ from collections import Counter
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -23,7 +24,7 @@ from te_rtc.core.dtypes import bfloat16, e4m3, e5m2, float16, float32
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.matmul import BETA_OFFSET, Factor, Matmul
 from te_rtc.core.pointer import Pointer
-from te_rtc.runtime import cublaslt
+from te_rtc.runtime import cublaslt, devices
 from tests.emulator.matmul import Refused, run_matmul, view
 
 ROOT = Path(__file__).parents[2]
@@ -78,6 +79,7 @@ class StandIn:
                 strict=True,
             )
         }
+        devices.get = lambda ordinal: SimpleNamespace(name=f"card {ordinal}", hardware=None)
         api.create, api.matmul_algo_get_heuristic, api.matmul = lambda: 1, self.search, self.matmul
 
     def read(self, kind, descriptor, name):

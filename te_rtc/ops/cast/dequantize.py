@@ -1,31 +1,18 @@
 """FP8 data times its inverse scales."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from te_rtc.core import dtypes
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.plan import Plan
-from te_rtc.core.pointer import Pointer
 from te_rtc.core.quantizers import Recipe
-from te_rtc.core.spec import (
-    HostArrays,
-    Shape,
-    Spec,
-    Specs,
-    require_dtype,
-    require_scalar,
-    require_shape,
-)
-from te_rtc.ops.cast import numerics
-from te_rtc.ops.cast.scale_layout import ScaleLayout
+from te_rtc.core.spec import HostArrays, Shape, Spec, Specs, require_dtype
+from te_rtc.ops.cast.inverse_scales import InverseScales
 from te_rtc.ops.matrix import Matrix, split_at
-from te_rtc.ops.scaling import ScaleGrid
-from te_rtc.ops.tile import TileJob, Values, plan_job
-
-_WHOLE_TENSOR = (128, 128)  # any block will do for a grid whose strides are 0
+from te_rtc.ops.tile import plan_job
 
 
 @dataclass(frozen=True)
@@ -49,13 +36,9 @@ class Dequantize:
         split = split_at(self.flatten_axis, shape)
         return len(shape) - split if self._transposed else split
 
-    def _layout(self, shape: Shape) -> ScaleLayout | None:
-        """Of the matrix as it is stored: a transposed copy is the transpose's rowwise one."""
-        if self.recipe is None or self.recipe.block is None:
-            return None
+    def _scales(self, shape: Shape) -> InverseScales:
         split = self._stored_split(shape)
-        rows, cols = math.prod(shape[:split]), math.prod(shape[split:])
-        return ScaleLayout(self.recipe, rows, cols, self.colwise and not self._transposed)
+        return InverseScales.of(self._names[1], self.recipe, shape, split, self.colwise)
 
     def _result(self, shape: Shape) -> Spec:
         turn = self._stored_split(shape) * self._transposed
@@ -64,53 +47,28 @@ class Dequantize:
         )
 
     def outputs(self, args: Specs) -> Specs:
-        data_name, scale_name = self._names
-        data, scale = args[data_name], args[scale_name]
-        require_dtype(data_name, data, dtypes.FP8)
-        if layout := self._layout(data.shape):
-            wanted, order = layout.spec, layout.recipe.scales
-            as_bytes = (dtypes.uint8,) if wanted.dtype is dtypes.e8m0 else ()
-            require_dtype(scale_name, scale, (wanted.dtype, *as_bytes))
-            blocks = f"{layout.block[0]} x {layout.block[1]} blocks with {order} scales"
-            require_shape(
-                scale_name, scale, wanted.shape, f"data of shape {data.shape} in {blocks}"
-            )
-            if order == "swizzled" and scale.strided:
-                raise ValueError(f"{scale_name} is strided; swizzled scales must be contiguous")
-        else:
-            require_scalar(scale_name, scale)
+        data = args[self._names[0]]
+        require_dtype(self._names[0], data, dtypes.FP8)
+        self._scales(data.shape).check(args, data.shape)
         return {"x": self._result(data.shape)}
 
     def reference(self, args: HostArrays) -> HostArrays:
-        data, inverse = (args[name] for name in self._names)
+        data = args[self._names[0]]
         split, result = self._stored_split(data.shape), self._result(data.shape)
         matrix = data.astype(np.float32).reshape(
             math.prod(data.shape[:split]), math.prod(data.shape[split:])
         )
-        if layout := self._layout(data.shape):
-            grid = layout.load(inverse).view(layout.spec.dtype.numpy).astype(np.float32)
-            matrix = matrix * numerics.spread(grid, layout.block, matrix.shape)
-        else:
-            matrix = matrix * inverse.reshape(())
+        matrix = matrix * self._scales(data.shape).factors(args)
         x = matrix.T if self._transposed else matrix
         return {"x": x.astype(result.dtype.numpy).reshape(result.shape)}
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
-        data_name, scale_name = self._names
-        data = args[data_name]
-        source = Matrix.of(data_name, data, self._stored_split(data.shape))
-        if layout := self._layout(data.shape):
-            grid, stored = layout.addressed(scale_name, args[scale_name]), layout.spec.dtype
+        data = args[self._names[0]]
+        source = Matrix.of(self._names[0], data, self._stored_split(data.shape))
+        scales, dtype = self._scales(data.shape), self._result(data.shape).dtype
+        job = scales.job(source, scales.grid(args))
+        if self._transposed:
+            job = replace(job, colwise=Matrix.dense("x", dtype, source.cols, source.rows))
         else:
-            grid = ScaleGrid(Pointer(scale_name), _WHOLE_TENSOR, (1, 1), (0, 0))
-            stored = dtypes.float32
-        swizzled = str(grid.strides is None).lower()
-        transform = f"Rescale<{stored.cuda}, {grid.block[0]}, {grid.block[1]}, {swizzled}>"
-        dtype, shape = self._result(data.shape).dtype, (source.rows, source.cols)
-        job = TileJob(
-            Values((source,), transform),
-            rowwise=None if self._transposed else Matrix.dense("x", dtype, *shape),
-            colwise=Matrix.dense("x", dtype, *shape[::-1]) if self._transposed else None,
-            rowwise_scales=grid,
-        )
+            job = replace(job, rowwise=Matrix.dense("x", dtype, source.rows, source.cols))
         return plan_job(gpu, job)

@@ -30,11 +30,12 @@ _SCALAR = Spec((1,), float32)
 class Sinks:
     """Reads the optional inputs `scale` and `noop`; writes PARTS and `dbias`."""
 
-    recipe: Recipe | None  # None stores the values as `data`, in `dtype`
+    recipe: Recipe | None  # None stores the values as `plain`, in `dtype`
     shape: Shape
     split: int  # how many leading axes are rows
     dtype: DType  # of dbias and plain data, and what block scaling first rounds the values to
     dbias: bool = False
+    plain: str = "data"
 
     @property
     def _matrix(self) -> tuple[int, int]:
@@ -49,7 +50,7 @@ class Sinks:
         for name in {"scale", "noop"} & args.keys():
             require_scalar(name, args[name])
         recipe, shape = self.recipe, self.shape
-        specs = self._quantized(recipe, args) if recipe else {"data": Spec(shape, self.dtype)}
+        specs = self._quantized(recipe, args) if recipe else {self.plain: Spec(shape, self.dtype)}
         for name in args.keys() & set(PARTS) - specs.keys():
             raise ValueError(
                 f"out has {name}, which this quantizer does not write; it writes {', '.join(specs)}"
@@ -77,7 +78,7 @@ class Sinks:
             return {n: args.get(n, blank[n]).reshape(spec.shape) for n, spec in specs.items()}
         matrix = values.astype(np.float32).reshape(self._matrix)
         if self.recipe is None:
-            results = {"data": matrix.astype(self.dtype.numpy)}
+            results = {self.plain: matrix.astype(self.dtype.numpy)}
         elif self.recipe.block:
             results = self._block_scaled(self.recipe, matrix)
         else:
@@ -115,7 +116,7 @@ class Sinks:
         turned = recipe is None or recipe.transposes
         job = TileJob(
             values,
-            rowwise=target("data", self.split),
+            rowwise=target("data" if recipe else self.plain, self.split),
             colwise=target("colwise_data", len(self.shape) - self.split if turned else self.split),
             recipe=recipe,
             held=self.dtype,

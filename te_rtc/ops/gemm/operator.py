@@ -1,81 +1,30 @@
-"""d = op(a) @ op(b) + bias: its checks, its result and its reference."""
+"""d = op(a) @ op(b) + bias: its options, its checks and its reference."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from te_rtc.core import dtypes
-from te_rtc.core.dtypes import DType
-from te_rtc.core.errors import require_bool
+from te_rtc.core.dtypes import DType, as_dtype
+from te_rtc.core.errors import require_bool, require_choice
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.plan import Plan
-from te_rtc.core.spec import (
-    HostArray,
-    HostArrays,
-    Shape,
-    Spec,
-    Specs,
-    require_dtype,
-    require_scalar,
-    require_shape,
-)
-from te_rtc.ops.gemm.plan import Side, plan_product, promote
-from te_rtc.ops.matrix import Matrix, split_at
-
-
-@dataclass(frozen=True)
-class _Operand:
-    """An argument's array, whose axes are cut in two: those summed over and those kept."""
-
-    buffer: str
-    scale: str | None
-    shape: Shape  # as stored
-    split: int
-    k_last: bool  # whether the axes from `split` on are the ones summed over
-
-    @staticmethod
-    def of(name: str, args: Specs | HostArrays, flatten_axis: int, k_last: bool) -> "_Operand":
-        colwise = name not in args
-        buffer = f"{name}.colwise_data" if colwise else name
-        shape = args[buffer].shape
-        ndim = len(shape)
-        if ndim == 0:
-            raise ValueError(f"{buffer} has shape (); use an array with at least one axis")
-        split = split_at(flatten_axis, shape)
-        scale = f"{name}.scale_inv" if f"{name}.scale_inv" in args else None
-        return _Operand(buffer, scale, shape, ndim - split if colwise else split, k_last != colwise)
-
-    @property
-    def kept(self) -> Shape:
-        return self.shape[: self.split] if self.k_last else self.shape[self.split :]
-
-    @property
-    def summed(self) -> Shape:
-        return self.shape[self.split :] if self.k_last else self.shape[: self.split]
-
-    def summing_a_vector(self) -> "_Operand":
-        return replace(self, k_last=self.split == 0) if len(self.shape) == 1 else self
-
-    def values(self, args: HostArrays) -> HostArray:
-        """The scaled float64 matrix [kept, summed]."""
-        rows, cols = math.prod(self.shape[: self.split]), math.prod(self.shape[self.split :])
-        matrix = args[self.buffer].astype(np.float64).reshape(rows, cols)
-        if self.scale:
-            matrix *= args[self.scale].item()
-        return matrix if self.k_last else matrix.T
-
-    def side(self, args: Specs) -> Side:
-        matrix = Matrix.of(self.buffer, args[self.buffer], self.split)
-        scale = Matrix.of(self.scale, args[self.scale], 0) if self.scale else None
-        return Side(matrix if self.k_last else matrix.T, scale)
+from te_rtc.core.quantizers import Recipe
+from te_rtc.core.spec import HostArrays, Specs, require_dtype, require_shape
+from te_rtc.ops.gemm.epilogue import Finish
+from te_rtc.ops.gemm.operand import Operand
+from te_rtc.ops.gemm.plan import Product, promote
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """Takes a (or a.colwise_data), b (or b.colwise_data), and optionally a.scale_inv, b.scale_inv
-    and bias. Gives d."""
+    """Takes a (or a.colwise_data), b (or b.colwise_data), and optionally a.scale_inv, b.scale_inv,
+    bias and gelu_input.
+
+    Gives d, or with a `recipe` the parts of a Quantized; and gelu_input and dbias if asked.
+    """
 
     trans_a: bool = False
     trans_b: bool = False
@@ -83,43 +32,67 @@ class Gemm:
     split_accumulator: bool = True
     a_flatten_axis: int = -1
     b_flatten_axis: int = -1
+    a_recipe: Recipe | None = None  # of an operand with block scales
+    b_recipe: Recipe | None = None
+    batched: bool = False
+    accumulate: bool = False
+    gelu: bool = False
+    dbias: str | None = None
+    recipe: Recipe | None = None
 
     def __post_init__(self) -> None:
-        require_bool("trans_a", self.trans_a)
-        require_bool("trans_b", self.trans_b)
-        require_bool("split_accumulator", self.split_accumulator)
+        for name in ("trans_a", "trans_b", "split_accumulator", "batched", "accumulate", "gelu"):
+            require_bool(name, getattr(self, name))
+        require_choice("dbias", self.dbias, (None, "a", "b", "d"))
         if self.dtype is not None:
-            object.__setattr__(self, "dtype", dtypes.as_dtype(self.dtype, "dtype", dtypes.FLOATS))
+            object.__setattr__(self, "dtype", as_dtype(self.dtype, "dtype", dtypes.FLOATS))
 
-    def _operands(self, args: Specs | HostArrays) -> tuple[_Operand, _Operand]:
-        a = _Operand.of("a", args, self.a_flatten_axis, k_last=not self.trans_a)
-        b = _Operand.of("b", args, self.b_flatten_axis, k_last=self.trans_b)
+    def operands(self, args: Specs | HostArrays) -> tuple[Operand, Operand]:
+        a = Operand.of("a", args, self.a_recipe, self.a_flatten_axis, not self.trans_a)
+        b = Operand.of("b", args, self.b_recipe, self.b_flatten_axis, self.trans_b)
+        if self.batched or self._can_only_be_batches(a, b):
+            a, b = a.as_batch(), b.as_batch()
         if not a.summed and not b.summed:  # two vectors as rows: the weight gradient of one token
             return a, b
         return a.summing_a_vector(), b.summing_a_vector()
 
-    def _result_dtype(self, a: DType, b: DType) -> DType:
-        return self.dtype or promote(a, b) or dtypes.bfloat16
+    def _can_only_be_batches(self, a: Operand, b: Operand) -> bool:
+        """Otherwise leading axes are rows: of a, of a transposed b, or of a Quantized."""
+        if self.trans_a or len(b.row_axes) < 2:
+            return False
+        if self.trans_b:
+            return len(a.row_axes) > 1
+        return not b.scales or math.prod(a.summed) != math.prod(b.summed)
+
+    def _result_dtype(self, a: Operand, b: Operand, args: Specs | HostArrays) -> DType:
+        alike = [as_dtype(args[name].dtype) for name in ("d", "gelu_input") if name in args]
+        types = as_dtype(args[a.buffer].dtype), as_dtype(args[b.buffer].dtype)
+        return self.dtype or next(iter(alike), None) or promote(*types) or dtypes.bfloat16
+
+    def _finish(self, args: Specs | HostArrays) -> Finish:
+        a, b = self.operands(args)
+        product = Product(a, b, self.accumulate, not self.split_accumulator)
+        return Finish(product, self._result_dtype(a, b, args), self.gelu, self.dbias, self.recipe)
 
     def outputs(self, args: Specs) -> Specs:
-        a, b = self._operands(args)
-        for operand in (a, b):
-            allowed = dtypes.FP8 if operand.scale else dtypes.FLOATS + dtypes.FP8
-            require_dtype(operand.buffer, args[operand.buffer], allowed)
-            if operand.scale:
-                require_scalar(operand.scale, args[operand.scale])
+        finish = self._finish(args)
+        a, b = finish.product.a, finish.product.b
+        a.check(args)
+        b.check(args)
         self._require_product(a, b)
+        self._require_epilogue(a, b, args)
         if "bias" in args:
             require_dtype("bias", args["bias"], dtypes.FLOATS)
             require_shape("bias", args["bias"], b.kept, "a row of this product")
-        dtype = self._result_dtype(args[a.buffer].dtype, args[b.buffer].dtype)
-        return {"d": Spec(a.kept + b.kept, dtype)}
+        if "d" in args:
+            require_dtype("out", args["d"], dtypes.FLOATS)
+        if "gelu_input" in args:
+            require_dtype("gelu_input", args["gelu_input"], dtypes.FLOATS)
+            require_dtype("gelu_input", args["gelu_input"], (finish.dtype,))
+            require_shape("gelu_input", args["gelu_input"], finish.product.shape, "this product")
+        return finish.outputs(args)
 
-    def _require_product(self, a: _Operand, b: _Operand) -> None:
-        if not self.trans_a and not self.trans_b and len(b.shape) > 2 and not b.scale:
-            raise ValueError(
-                f"b has shape {b.shape}, but gemm has no batches; reshape it to a matrix"
-            )
+    def _require_product(self, a: Operand, b: Operand) -> None:
         # One side may have merged the summed axes, but (2, 3) against (3, 2) is a mistake.
         merged = len(a.summed) != len(b.summed) and math.prod(a.summed) == math.prod(b.summed)
         if a.summed != b.summed and not merged:
@@ -127,23 +100,39 @@ class Gemm:
                 f"the columns of op(a) are {a.summed} but the rows of op(b) are {b.summed}, with "
                 f"trans_a={self.trans_a} and trans_b={self.trans_b}; they must match"
             )
-        if not self.trans_a and self.trans_b and len(a.kept) > 1 and len(b.kept) > 1:
+        pairs = zip(reversed(a.batch), reversed(b.batch), strict=False)
+        if any(one != other and 1 not in (one, other) for one, other in pairs):
             raise ValueError(
-                f"a has leading axes {a.kept} and b has {b.kept}, but gemm has no batches; "
-                "reshape one of them to a matrix"
+                f"a is a batch of {a.batch} matrices but b of {b.batch}; they must broadcast"
+            )
+
+    def _require_epilogue(self, a: Operand, b: Operand, args: Specs) -> None:
+        dgelu = "gelu_input" in args
+        if self.accumulate and (self.gelu or dgelu or self.recipe):
+            raise ValueError("accumulate adds a plain product; omit gelu, gelu_input and quantize")
+        if self.accumulate and "d" not in args:
+            raise ValueError("accumulate is True but out is None; give the array to add to")
+        if self.gelu and (dgelu or self.dbias):
+            raise ValueError("gelu is for the forward pass; omit it, or gelu_input and dbias")
+        if self.dbias == "d" and not dgelu:
+            raise ValueError("dbias is 'd', which needs gelu_input; give it, or use 'a' or 'b'")
+        if self.dbias in ("a", "b") and (a.batch or b.batch):
+            raise ValueError(f"dbias is {self.dbias!r}, which is not for batches; use matrices")
+        if self.recipe and len(b.kept) != 1:
+            raise ValueError(
+                f"the columns of op(b) are {b.kept}; to quantize the result, make them one axis"
             )
 
     def reference(self, args: HostArrays) -> HostArrays:
-        a, b = self._operands(args)
-        dtype = self._result_dtype(*(dtypes.as_dtype(args[x.buffer].dtype) for x in (a, b)))
+        finish = self._finish(args)
+        a, b, shape = finish.product.a, finish.product.b, finish.product.shape
         with np.errstate(all="ignore"):
-            d = a.values(args) @ b.values(args).T
+            exact = (a.values(args) @ b.values(args).swapaxes(-1, -2)).reshape(shape)
             if "bias" in args:
-                d += args["bias"].astype(np.float64).ravel()
-            return {"d": d.reshape(a.kept + b.kept).astype(dtype.numpy)}
+                exact += args["bias"].astype(np.float64)
+            if self.accumulate:
+                exact += args["d"].astype(np.float64).reshape(shape)
+            return finish.reference(exact, args)
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
-        a, b = (operand.side(args) for operand in self._operands(args))
-        dtype = self.outputs(args)["d"].dtype
-        d = Matrix.dense("d", dtype, a.matrix.rows, b.matrix.rows)
-        return plan_product(gpu, a, b, args.get("bias"), d, not self.split_accumulator)
+        return self._finish(args).plan(gpu, args)

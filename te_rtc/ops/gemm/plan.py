@@ -5,41 +5,36 @@ want every row to start and end on a 16-byte boundary, and FP8 wants k contiguou
 Whatever does not fit is copied to scratch that does: transposed, widened and padded with zeros.
 """
 
+import math
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.gpu import Feature, Gpu
-from te_rtc.core.kernel import Kernel
-from te_rtc.core.matmul import BETA_OFFSET, WORKSPACE_ALIGN, Factor, Matmul, bias_dtype
-from te_rtc.core.plan import Launch, Plan, Zero
-from te_rtc.core.pointer import Pointer
-from te_rtc.core.spec import VECTOR_BYTES, Spec, round_up
-from te_rtc.ops.matrix import Matrix
-from te_rtc.ops.tile import copy
+from te_rtc.core.matmul import (
+    MXFP8_BLOCK,
+    ROW_BLOCK,
+    SQUARE_BLOCK,
+    WORKSPACE_ALIGN,
+    Matmul,
+    bias_dtype,
+)
+from te_rtc.core.plan import Plan, Zero
+from te_rtc.core.spec import VECTOR_BYTES, Shape, Spec, Specs, round_up
+from te_rtc.ops.gemm.native import is_native
+from te_rtc.ops.gemm.operand import Operand
+from te_rtc.ops.gemm.staging import Form, Stage
+from te_rtc.ops.matrix import Axis, Matrix
+from te_rtc.ops.tile import TileJob, Values, plan_job
 
 _MIB = 1 << 20
-_N_MULTIPLE = 8  # 16 bytes of the narrowest result
+_ROW_MULTIPLE = 8  # 16 bytes of the narrowest result
 
 # A product with a side shorter than this does little more than pass over its largest matrix once,
 # so a padded copy of that matrix would cost more than cuBLASLt's unaligned kernels lose.
-_THIN = 32
-
-
-@dataclass(frozen=True)
-class Side:
-    """An operand as a matrix of k columns, and the scale of its values."""
-
-    matrix: Matrix
-    scale: Matrix | None
-
-
-@dataclass(frozen=True)
-class _NoOptions:
-    pass
-
-
-_WRITE_ALPHA = Kernel("gemm/alpha.cu", "write_alpha", _NoOptions())
+THIN = 32
 
 
 def promote(a: DType, b: DType) -> DType | None:
@@ -48,122 +43,137 @@ def promote(a: DType, b: DType) -> DType | None:
     return dtypes.float32 if len(wide) == 2 else next(iter(wide), None)
 
 
-def _multiplied_as(gpu: Gpu, a: DType, b: DType, result: DType) -> tuple[DType, DType]:
-    common = promote(a, b)
-    if common is None:
-        if gpu.has(Feature.FP8_GEMM) and dtypes.e4m3 in (a, b):
-            return a, b
-        common = dtypes.float16 if result is dtypes.float16 else dtypes.bfloat16
-    return common, common
+@dataclass(frozen=True)
+class Product:
+    """a @ b.T for each matrix of the batch, plus `bias` if the arguments have one."""
 
+    a: Operand
+    b: Operand
+    accumulate: bool
+    fast_accumulation: bool
 
-def _in_place(matrix: Matrix, dtype: DType, rows: int, k: int, align: int) -> Factor | None:
-    """`matrix` as it lies, if it is such a [rows, k] factor in lines of whole `align` bytes."""
-    if (matrix.dtype, matrix.rows, matrix.cols) != (dtype, rows, k):
-        return None
-    for k_contiguous in (True,) if dtype in dtypes.FP8 else (True, False):
-        stored = matrix if k_contiguous else matrix.T
-        pitch = stored.pitch
-        if pitch is not None and pitch >= stored.cols and stored.row_align >= align:
-            return Factor(stored.pointer, dtype, k_contiguous, pitch, stored.align)
-    return None
+    @property
+    def batch(self) -> Shape:
+        return np.broadcast_shapes(self.a.batch, self.b.batch)
 
+    @property
+    def shape(self) -> Shape:
+        return self.batch + self.a.kept + self.b.kept
 
-def _broadcast(bias: Spec, rows: int) -> Matrix:
-    repeated = Spec((rows, *bias.shape), bias.dtype, (0, *bias.strides), bias.align)
-    return Matrix.of("bias", repeated, 1)
+    @property
+    def split(self) -> int:
+        """How many of the result's axes are rows."""
+        return len(self.batch + self.a.kept)
 
+    def plan(self, gpu: Gpu, args: Specs, d: Matrix) -> Plan:
+        """The steps that write `d`, which is dense. The Matmul is the last, if it writes `d`."""
+        stage = Stage(gpu, args, self.batch)
+        if 0 in self.shape:
+            return Plan()
+        if 0 in self.a.summed:
+            if not self._start(stage, d, d, "bias" in args):
+                stage.plan += Plan((Zero(d.pointer, d.rows * d.cols * d.dtype.size),))
+            return stage.plan
+        fp8 = self._has_fp8_kernel(gpu, args)
+        (self if fp8 else self._without_blocks(stage))._multiply(stage, d, fp8)
+        return stage.plan
 
-class _Builder:
-    """Collects the steps and the scratch around a Matmul."""
+    def _has_fp8_kernel(self, gpu: Gpu, args: Specs) -> bool:
+        types = args[self.a.buffer].dtype, args[self.b.buffer].dtype
+        if promote(*types) or dtypes.e4m3 not in types or not gpu.has(Feature.FP8_GEMM):
+            return False
+        blocks, single = {self.a.block, self.b.block}, math.prod(self.batch) == 1
+        if blocks == {None}:
+            return single or is_native(gpu, "fp8 batches")
+        if blocks == {MXFP8_BLOCK}:
+            return single and is_native(gpu, "mxfp8 scales")
+        return single and blocks <= {ROW_BLOCK, SQUARE_BLOCK} and is_native(gpu, "block scales")
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.plan = Plan()
+    def _without_blocks(self, stage: Stage) -> "Product":
+        """Applies block scales, in bfloat16 unless the other operand's type rules that out."""
+        types = {stage.args[operand.buffer].dtype for operand in (self.a, self.b)}
+        dtype = dtypes.bfloat16 if types <= {dtypes.bfloat16, *dtypes.FP8} else dtypes.float32
 
-    def scratch(self, name: str, dtype: DType, rows: int, cols: int) -> Matrix:
-        self.plan += Plan(scratch={f"gemm.{name}": Spec((rows, cols), dtype)})
-        return Matrix.dense(f"gemm.{name}", dtype, rows, cols)
+        def plain(operand: Operand) -> Operand:
+            if operand.block:
+                operand, plan = operand.widened(stage.gpu, stage.args, dtype)
+                stage.plan += plan
+                stage.args = {**stage.args, **plan.scratch}
+            return operand
 
-    def copy(self, source: Matrix, target: Matrix) -> None:
-        self.plan += copy(self.gpu, source, target)
+        return replace(self, a=plain(self.a), b=plain(self.b))
 
-    def staged(self, name: str, source: Matrix, dtype: DType, rows: int, cols: int) -> Pointer:
-        target = self.scratch(name, dtype, rows, cols)
-        self.copy(source, target)
-        return target.pointer
+    def _forms(self, stage: Stage, result: DType, fp8: bool) -> tuple[Form, Form, int]:
+        """How a and b are multiplied, and k with its padding."""
+        a, b = self.a, self.b
+        m, n, k = map(math.prod, (a.kept, b.kept, a.summed))
+        a_dtype, b_dtype = stage.args[a.buffer].dtype, stage.args[b.buffer].dtype
+        if not fp8:
+            narrowest = dtypes.float16 if result is dtypes.float16 else dtypes.bfloat16
+            a_dtype = b_dtype = promote(a_dtype, b_dtype) or narrowest
+        thin = not fp8 and a_dtype in (result, dtypes.float32) and min(m, n, k) < THIN
+        if thin:
+            return Form(a_dtype, m, None, 1), Form(b_dtype, n, None, 1), k
 
-    def factor(self, name: str, side: Side, dtype: DType, rows: int, k: int, align: int) -> Factor:
-        factor = _in_place(side.matrix, dtype, rows, k, align) or Factor(
-            self.staged(name, side.matrix, dtype, rows, k), dtype, True, k, VECTOR_BYTES
-        )
-        if side.scale and dtype in dtypes.FP8:
-            return replace(factor, scale=self.row(f"{name}_scale", side.scale, dtypes.float32, 1))
-        return factor
-
-    def row(self, name: str, source: Matrix, dtype: DType, cols: int) -> Pointer:
-        """A one-row matrix as an aligned vector of this type and length."""
-        fits = (source.dtype, source.cols, source.align) == (dtype, cols, VECTOR_BYTES)
-        if fits and source.has_contiguous_rows:
-            return source.pointer
-        return self.staged(name, source, dtype, 1, cols)
-
-    def alpha(self, a: Side, b: Side) -> Pointer:
-        alpha = self.scratch("alpha", dtypes.uint8, 2, BETA_OFFSET).pointer
-        scales = [side.scale.pointer if side.scale else None for side in (a, b)]
-        self.plan += Plan((Launch(_WRITE_ALPHA, 1, 1, (*scales, alpha, alpha + BETA_OFFSET)),))
-        return alpha
-
-
-def plan_product(
-    gpu: Gpu, a: Side, b: Side, bias: Spec | None, d: Matrix, fast_accumulation: bool
-) -> Plan:
-    """The steps of d = a @ b.T + bias, for a dense `d`."""
-    m, n, k = d.rows, d.cols, a.matrix.cols
-    if m == 0 or n == 0:
-        return Plan()
-    if k == 0 and bias:
-        return copy(gpu, _broadcast(bias, m), d)
-    if k == 0:
-        return Plan((Zero(d.pointer, m * n * d.dtype.size),))
-
-    a_dtype, b_dtype = _multiplied_as(gpu, a.matrix.dtype, b.matrix.dtype, d.dtype)
-    fp8 = a_dtype in dtypes.FP8
-    dtype = d.dtype if fp8 or d.dtype is a_dtype else dtypes.float32  # what cuBLASLt can write
-
-    align = 1 if dtype is a_dtype and min(m, n, k) < _THIN else VECTOR_BYTES
-    if align == VECTOR_BYTES:
-        n = round_up(n, _N_MULTIPLE)
-        # Any k will do where it is the strided axis of both, as in dy.T @ x.
-        a_fits = _in_place(a.matrix, a_dtype, m, k, align)
-        if not (a_fits and _in_place(b.matrix, b_dtype, n, k, align)):
+        a_block = ROW_BLOCK if a.block == b.block == SQUARE_BLOCK else a.block  # no kernel has two
+        if a_block in (ROW_BLOCK, SQUARE_BLOCK):
+            m = round_up(m, _ROW_MULTIPLE)
+        a_form = Form(a_dtype, m, a_block, VECTOR_BYTES)
+        b_form = Form(b_dtype, round_up(n, _ROW_MULTIPLE), b.block, VECTOR_BYTES)
+        if a_block == MXFP8_BLOCK:
+            k = round_up(k, MXFP8_BLOCK[1])
+        elif not (stage.in_place(a, a_form, k) and stage.in_place(b, b_form, k)):
+            # Any k will do where it is the strided axis of both, as in dy.T @ x.
             k = round_up(k, VECTOR_BYTES // a_dtype.size)
+        return a_form, b_form, k
 
-    build = _Builder(gpu)
-    product = d if (d.dtype, d.cols) == (dtype, n) else build.scratch("product", dtype, m, n)
-    workspace_bytes = 32 * _MIB if gpu.has(Feature.TMA) else 4 * _MIB  # as NVIDIA advises
-    workspace = build.scratch("workspace", dtypes.uint8, 1, workspace_bytes + WORKSPACE_ALIGN)
-    step = Matmul(
-        m,
-        n,
-        k,
-        build.factor("a", a, a_dtype, m, k, align),
-        build.factor("b", b, b_dtype, n, k, align),
-        product.pointer,
-        dtype,
-        workspace.pointer,
-        workspace_bytes,
-        alpha=build.alpha(a, b) if not fp8 and (a.scale or b.scale) else None,
-        fast_accumulation=fp8 and fast_accumulation,
-    )
-    if bias:
-        taken = bias_dtype(a_dtype, dtype)
-        if taken in (dtype, bias.dtype):
-            step = replace(step, bias=build.row("bias", Matrix.of("bias", bias, 0), taken, n))
-        else:  # the epilogue would round it to less than the result holds, so start from it
-            build.copy(_broadcast(bias, m), product)
-            step = replace(step, accumulate=True)
-    build.plan += Plan((step,))
-    if product is not d:
-        build.copy(product, d)
-    return build.plan
+    def _multiply(self, stage: Stage, d: Matrix, fp8: bool) -> None:
+        a, b, count = self.a, self.b, math.prod(self.batch)
+        a_form, b_form, k = self._forms(stage, d.dtype, fp8)
+        m, n = a_form.rows, b_form.rows
+        dtype = (
+            d.dtype if fp8 or d.dtype is a_form.dtype else dtypes.float32
+        )  # that cuBLASLt writes
+        fits = (d.dtype, d.rows, d.cols, d.align) == (dtype, count * m, n, VECTOR_BYTES)
+        sums = d if fits else stage.scratch("sums", dtype, count * m, n)
+
+        bias, taken = stage.args.get("bias"), bias_dtype(a_form.dtype, dtype)
+        # The epilogue must not round it to less than the result holds. Batches of FP8 have none.
+        fused_bias = bias is not None and taken in (dtype, bias.dtype) and not (fp8 and count > 1)
+        accumulate = self._start(stage, sums, d, bias is not None and not fused_bias)
+        scaled = not fp8 and (a.scales or b.scales)
+        workspace_bytes = 32 * _MIB if stage.gpu.has(Feature.TMA) else 4 * _MIB  # as NVIDIA advises
+        workspace = stage.scratch("workspace", dtypes.uint8, 1, workspace_bytes + WORKSPACE_ALIGN)
+        step = Matmul(
+            m,
+            n,
+            k,
+            stage.factor(a, a_form, k),
+            stage.factor(b, b_form, k),
+            sums.pointer,
+            dtype,
+            workspace.pointer,
+            workspace_bytes,
+            bias=stage.row("bias", taken, n) if fused_bias else None,
+            accumulate=accumulate and not scaled,
+            alpha=stage.alpha(a, b, accumulate) if scaled else None,
+            fast_accumulation=self.fast_accumulation and fp8 and not a.block,
+            batch=count,
+        )
+        stage.plan += Plan((step,))
+        if sums is not d:
+            stage.copy(sums, d)
+
+    def _start(self, stage: Stage, sums: Matrix, d: Matrix, with_bias: bool) -> bool:
+        """Fills `sums` with whatever the product is to be added to. False if there is nothing."""
+        if self.accumulate and sums is not d:
+            stage.copy(d, sums)
+        if self.accumulate and with_bias:
+            row = stage.row("bias", sums.dtype, sums.cols)
+            biases = Matrix(row, sums.dtype, (Axis(sums.rows, 0),), sums.col_axes)
+            stage.plan += plan_job(stage.gpu, TileJob(Values((sums, biases), "Add"), sums))
+        elif with_bias:
+            bias = stage.args["bias"]
+            repeated = Spec((d.rows, *bias.shape), bias.dtype, (0, *bias.strides), bias.align)
+            stage.copy(Matrix.of("bias", repeated, 1), sums)
+        return self.accumulate or with_bias

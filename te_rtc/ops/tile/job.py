@@ -44,7 +44,7 @@ class TileJob:
     rowwise: Matrix | None = None
     colwise: Matrix | None = None
     recipe: Recipe | None = None  # None converts without scaling
-    held: DType | None = None  # what values are rounded to before block scaling
+    held: DType | None = None  # of dbias, and what block scaling first rounds values to
     scale_source: Pointer | None = None  # the scale (delayed) or the amax (current)
     scale_inverses: tuple[Pointer | None, Pointer | None] = (None, None)
     rowwise_scales: ScaleGrid | None = None  # with no recipe, the scales that the transform reads

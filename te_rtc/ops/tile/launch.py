@@ -55,7 +55,8 @@ def plan_job(gpu: Gpu, job: TileJob) -> Plan:
     kernel = Kernel("tile/tile.cu", "tile", config)
     plan = Plan((Launch(kernel, blocks, config.threads, args, config.shared_bytes),))
     if job.dbias:
-        plan += sum_rows(strips, job.values.cols, (job.dbias,), job.values.inputs[0].dtype)
+        dtype = job.held or job.values.inputs[0].dtype
+        plan += sum_rows(strips, job.values.cols, (job.dbias,), dtype)
     return plan
 
 

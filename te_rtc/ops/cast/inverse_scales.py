@@ -1,0 +1,76 @@
+"""The inverse scales of a stored FP8 matrix, for the operators that read one."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from te_rtc.core import dtypes
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.quantizers import Recipe
+from te_rtc.core.spec import (
+    HostArray,
+    HostArrays,
+    Shape,
+    Specs,
+    require_dtype,
+    require_scalar,
+    require_shape,
+)
+from te_rtc.ops.cast import numerics
+from te_rtc.ops.cast.scale_layout import ScaleLayout
+from te_rtc.ops.matrix import Matrix
+from te_rtc.ops.scaling import ScaleGrid
+from te_rtc.ops.tile import TileJob, Values
+
+_WHOLE_TENSOR = (128, 128)  # any block will do for a grid whose strides are 0
+
+
+@dataclass(frozen=True)
+class InverseScales:
+    buffer: str
+    layout: ScaleLayout | None  # None stands for one scale
+
+    @staticmethod
+    def of(
+        buffer: str, recipe: Recipe | None, shape: Shape, split: int, colwise: bool
+    ) -> "InverseScales":
+        """`shape` and `split` are as stored: a transposed copy is the transpose's rowwise one."""
+        if recipe is None or recipe.block is None:
+            return InverseScales(buffer, None)
+        rows, cols = math.prod(shape[:split]), math.prod(shape[split:])
+        down_columns = colwise and not recipe.transposes
+        return InverseScales(buffer, ScaleLayout(recipe, rows, cols, down_columns))
+
+    def check(self, args: Specs, data_shape: Shape) -> None:
+        name, scales, layout = self.buffer, args[self.buffer], self.layout
+        if layout is None:
+            require_scalar(name, scales)
+            return
+        wanted, order = layout.spec, layout.recipe.scales
+        as_bytes = (dtypes.uint8,) if wanted.dtype is dtypes.e8m0 else ()
+        require_dtype(name, scales, (wanted.dtype, *as_bytes))
+        blocks = f"{layout.block[0]} x {layout.block[1]} blocks with {order} scales"
+        require_shape(name, scales, wanted.shape, f"data of shape {data_shape} in {blocks}")
+        if order == "swizzled" and scales.strided:
+            raise ValueError(f"{name} is strided; swizzled scales must be contiguous")
+
+    def factors(self, args: HostArrays) -> HostArray:
+        """What to multiply the stored matrix by."""
+        stored, layout = args[self.buffer], self.layout
+        if layout is None:
+            return stored.reshape(())
+        grid = layout.load(stored).view(layout.spec.dtype.numpy).astype(np.float32)
+        return numerics.spread(grid, layout.block, (layout.rows, layout.cols))
+
+    def grid(self, args: Specs) -> ScaleGrid:
+        if self.layout is None:
+            return ScaleGrid(Pointer(self.buffer), _WHOLE_TENSOR, (1, 1), (0, 0))
+        return self.layout.addressed(self.buffer, args[self.buffer])
+
+    def job(self, data: Matrix, grid: ScaleGrid) -> TileJob:
+        """A job on the scaled values, with no sink yet. `data` and `grid` may both be turned."""
+        stored = self.layout.spec.dtype if self.layout else dtypes.float32
+        swizzled = str(grid.strides is None).lower()
+        transform = f"Rescale<{stored.cuda}, {grid.block[0]}, {grid.block[1]}, {swizzled}>"
+        return TileJob(Values((data,), transform), rowwise_scales=grid)

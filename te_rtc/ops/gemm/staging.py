@@ -1,0 +1,147 @@
+"""Hands cuBLASLt its arguments: in place where they fit, else through a copy in scratch."""
+
+import math
+from dataclasses import dataclass, replace
+
+from te_rtc.core import dtypes
+from te_rtc.core.dtypes import DType
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.core.matmul import BETA_OFFSET, MXFP8_BLOCK, ROW_BLOCK, Factor, scale_shape
+from te_rtc.core.plan import Launch, Plan, f32
+from te_rtc.core.pointer import Pointer
+from te_rtc.core.spec import VECTOR_BYTES, Shape, Spec, Specs
+from te_rtc.ops.gemm.native import is_native
+from te_rtc.ops.gemm.operand import Operand
+from te_rtc.ops.matrix import Axis, Matrix
+from te_rtc.ops.tile import copy
+
+
+@dataclass(frozen=True)
+class _NoOptions:
+    pass
+
+
+_WRITE_ALPHA = Kernel("gemm/alpha.cu", "write_alpha", _NoOptions())
+
+
+@dataclass(frozen=True)
+class Form:
+    """What cuBLASLt is to multiply in an operand's place, beside the length of k."""
+
+    dtype: DType
+    rows: int
+    block: tuple[int, int] | None
+    align: int  # of both ends of each stored line, in bytes
+
+
+class Stage:
+    """Collects the steps and the scratch around a Matmul."""
+
+    def __init__(self, gpu: Gpu, args: Specs, batch: Shape = ()) -> None:
+        self.gpu, self.args, self.batch = gpu, args, batch
+        self.plan = Plan()
+
+    def scratch(self, name: str, dtype: DType, rows: int, cols: int) -> Matrix:
+        self.plan += Plan(scratch={f"gemm.{name}": Spec((rows, cols), dtype)})
+        return Matrix.dense(f"gemm.{name}", dtype, rows, cols)
+
+    def copy(self, source: Matrix, target: Matrix) -> None:
+        self.plan += copy(self.gpu, source, target)
+
+    def dense(self, name: str, source: Matrix, dtype: DType, rows: int, cols: int) -> Matrix:
+        """`source` as an aligned dense matrix of this type, cut or padded with zeros."""
+        fits = (source.dtype, source.rows, source.cols) == (dtype, rows, cols)
+        packed = source.pitch == cols or (rows == 1 and source.has_contiguous_rows)
+        if fits and packed and source.align == VECTOR_BYTES:
+            return source
+        target = self.scratch(name, dtype, rows, cols)
+        self.copy(source, target)
+        return target
+
+    def row(self, buffer: str, dtype: DType, cols: int) -> Pointer:
+        """An argument as an aligned vector of this type and length."""
+        return self.dense(buffer, Matrix.of(buffer, self.args[buffer], 0), dtype, 1, cols).pointer
+
+    def in_place(self, operand: Operand, form: Form, k: int) -> Factor | None:
+        matrix, stride = operand.matrix(self.args), self._batch_stride(operand)
+        if (matrix.dtype, matrix.rows, matrix.cols) != (form.dtype, form.rows, k) or stride is None:
+            return None
+        either_way = form.dtype not in dtypes.FP8 or (
+            form.block == MXFP8_BLOCK and is_native(self.gpu, "mxfp8 with k strided")
+        )
+        align = math.gcd(matrix.align, stride * form.dtype.size)
+        for k_contiguous in (True, False) if either_way else (True,):
+            stored = matrix if k_contiguous else matrix.T
+            pitch = stored.cols if stored.rows == 1 and stored.has_contiguous_rows else stored.pitch
+            length = stored.cols * form.dtype.size
+            if pitch is None or pitch < stored.cols:
+                continue
+            if math.gcd(align, length, pitch * form.dtype.size) >= form.align:
+                return Factor(
+                    matrix.pointer, form.dtype, k_contiguous, pitch, align, batch_stride=stride
+                )
+        return None
+
+    def _batch_stride(self, operand: Operand) -> int | None:
+        """Elements from each matrix to the next, if one number says it."""
+        if math.prod(operand.batch) == 1:
+            return 0
+        corners = replace(operand, kept_axes=(), summed_axes=()).matrix(self.args, self.batch)
+        first, *others = corners.row_axes
+        return None if others or first.stride < 0 else first.stride
+
+    def factor(self, operand: Operand, form: Form, k: int) -> Factor:
+        factor = self.in_place(operand, form, k) or self._copied(operand, form, k)
+        if form.block:
+            return replace(factor, scale=self._block_scales(operand, form, k), block=form.block)
+        if operand.scales and form.dtype in dtypes.FP8:
+            return replace(factor, scale=self.row(operand.scales.buffer, dtypes.float32, 1))
+        return factor
+
+    def _copied(self, operand: Operand, form: Form, k: int) -> Factor:
+        """In a batch, a matrix's padding is the next one's first rows: their sums are dropped."""
+        shared, rows = self._batch_stride(operand) == 0, math.prod(operand.kept)
+        source = operand.matrix(self.args, () if shared else self.batch)
+        target = self.scratch(operand.name, form.dtype, source.rows + form.rows - rows, k)
+        self.copy(source, target)
+        stride = 0 if shared else rows * k
+        align = math.gcd(VECTOR_BYTES, stride * form.dtype.size)
+        return Factor(target.pointer, form.dtype, True, k, align, batch_stride=stride)
+
+    def _block_scales(self, operand: Operand, form: Form, k: int) -> Pointer:
+        assert form.block is not None
+        grid, name = operand.grid(self.args), f"{operand.name}_scales"
+        spec = self.args[grid.pointer.buffer]
+        if grid.strides is None:
+            return self.row(grid.pointer.buffer, spec.dtype, spec.size)
+        source = Matrix.of(
+            grid.pointer.buffer, replace(spec, shape=grid.shape, strided=grid.strides), 1
+        )
+        if form.block != grid.block:  # each square's scale serves all of its rows
+            source = replace(source, row_axes=(Axis(grid.block[0], 0), *source.row_axes))
+        if form.block == ROW_BLOCK:
+            source = source.T
+        scales = self.dense(name, source, spec.dtype, *scale_shape(form.block, form.rows, k))
+        if form.block == MXFP8_BLOCK:
+            atoms = _as_atoms(scales)
+            scales = self.dense(f"{name}_swizzled", atoms, spec.dtype, atoms.rows, atoms.cols)
+        return scales.pointer
+
+    def alpha(self, a: Operand, b: Operand, accumulate: bool) -> Pointer:
+        """The product of the operands' scales, and beta."""
+        alpha = self.scratch("alpha", dtypes.uint8, 2, BETA_OFFSET).pointer
+        scales = [Pointer(side.scales.buffer) if side.scales else None for side in (a, b)]
+        args = *scales, alpha, alpha + BETA_OFFSET, f32(accumulate)
+        self.plan += Plan((Launch(_WRITE_ALPHA, 1, 1, args),))
+        return alpha
+
+
+def _as_atoms(scales: Matrix) -> Matrix:
+    """Padded MXFP8 scales in cuBLASLt's order, with a row for each atom of 128 lines by 4."""
+    lines, blocks = scales.rows, scales.cols
+    return replace(
+        scales,
+        row_axes=(Axis(blocks // 4, 4), Axis(lines // 128, 128 * blocks)),
+        col_axes=(Axis(4, 1), Axis(4, 32 * blocks), Axis(32, blocks)),
+    )
