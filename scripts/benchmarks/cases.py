@@ -5,6 +5,7 @@ from math import prod
 
 SHAPES = LARGEST, MIDDLE, _ = "16384x16384", "16384x4096", "4096x1024"
 RAGGED_WIDTH = "16384x4099"
+LAYER, LLAMA = "8x2048x4096", "8x2048x2048"
 PEER_TITLES = {
     "te": "Transformer Engine",
     "cudnn": "cuDNN",
@@ -33,7 +34,7 @@ class Family:
     ragged: bool = False  # whether the rows at MIDDLE also time a shape that nothing divides
     fixed: bool = False  # whether it means nothing at other shapes
     capability: int | None = None  # whose path te_rtc is held to
-    own_shapes: dict[str, str] = field(default_factory=dict)  # of the cases that have just one
+    own_shapes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # fixed, by case
 
 
 def _attention(
@@ -109,16 +110,16 @@ FAMILIES = {
     # A case is a model and a recipe. Linear is tokens x outputs x inputs, and the others are
     # batch x tokens x hidden size.
     "training": Family(
-        {"layer_delayed": 0, "layer_current": 0, "llama_current": 0, "linear_current": 0},
+        dict.fromkeys(("layer_delayed", "layer_current", "llama_current", "linear_current"), 0),
         ("compile", "bf16"),
         (
-            *("16384x8192x8192", "16384x4096x4096", "8192x4096x4096"),
-            *("16384x2048x2048", "4096x4096x4096", "4096x1024x1024"),
+            *("16384x8192x8192", "16384x4096x4096", "16384x2048x2048", "16384x1024x1024"),
+            *("4096x8192x8192", "4096x4096x4096", "1024x4096x4096"),
         ),
         own_shapes={
-            "layer_delayed": "8x2048x4096",
-            "layer_current": "8x2048x4096",
-            "llama_current": "8x2048x2048",
+            "layer_delayed": (LAYER, "8x2048x2048", "8x2048x1024", "1x2048x4096"),
+            "layer_current": (LAYER,),
+            "llama_current": (LLAMA, "2x2048x2048"),
         },
     ),
 }
@@ -152,6 +153,10 @@ class Task:
         return self.family == "training"
 
     @property
+    def model(self) -> str:
+        return self.case.partition("_")[0]
+
+    @property
     def flops(self) -> float:
         """0 where they are not the measure."""
         if self.is_product:
@@ -176,7 +181,7 @@ class Task:
 
 def _shapes(family: Family, case: str, asked: list[str] | None) -> list[str]:
     own = family.own_shapes.get(case)
-    standard = (own,) if own else family.shapes
+    standard = own or family.shapes
     return [
         shape
         for shape in dict.fromkeys(asked or standard)
@@ -213,7 +218,9 @@ def shares(tasks: list[Task], most: int) -> list[list[Task]]:
     def key(task: Task) -> object:
         if task.is_attention:
             return task.case, extents(task.shape)[-1]
-        return task.case.partition("_")[0] if task.is_training else task
+        if task.is_training:  # torch.compile starts anew for each shape of the layer
+            return task.shape if task.model == "layer" else task.model
+        return task
 
     groups: dict[object, list[Task]] = {}
     for task in tasks:

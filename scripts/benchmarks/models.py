@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import te_rtc.torch as tet
-from scripts.benchmarks.cases import extents
+from scripts.benchmarks.cases import Task, extents
 from scripts.yardstick import inputs
 from scripts.yardstick.compile_peer import compiled
 from scripts.yardstick.inputs import BF16, rand
@@ -64,8 +64,8 @@ def layer(shape: str, recipe: Recipe | None) -> Step:
     x, dy = rand(*sizes).requires_grad_(), rand(*sizes)
     if recipe is None:
         plain = PlainLayer(hidden).to(BF16)
-        forward = sdpa_kernel(FASTEST_ATTENTION, set_priority=True)(compiled(plain))
-        return Step(plain, partial(forward, x), x, dy)
+        forward = partial(compiled(plain), x)
+        return Step(plain, sdpa_kernel(FASTEST_ATTENTION, set_priority=True)(forward), x, dy)
     model = tet.TransformerLayer(
         hidden,
         4 * hidden,
@@ -74,13 +74,14 @@ def layer(shape: str, recipe: Recipe | None) -> Step:
         attention_dropout=0,
         attn_input_format="bshd",
         fuse_qkv_params=True,
+        qkv_weight_interleaved=False,
         params_dtype=BF16,
         recipe=recipe,
     )
     return Step(model, partial(model, x), x, dy, isinstance(recipe, tet.DelayedScaling))
 
 
-def llama(shape: str, recipe: Recipe | None, depth: int | None = None) -> Step:
+def llama(shape: str, recipe: Recipe | None, depth: int) -> Step:
     """Hugging Face's, from the tokens to the loss."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -89,7 +90,7 @@ def llama(shape: str, recipe: Recipe | None, depth: int | None = None) -> Step:
         vocab_size=LLAMA_VOCABULARY,
         hidden_size=hidden,
         intermediate_size=hidden * 11 // 4,
-        num_hidden_layers=depth or LLAMA_DEPTH,
+        num_hidden_layers=depth,
         num_attention_heads=hidden // 64,
         num_key_value_heads=max(hidden // 512, 1),
         use_cache=False,
@@ -97,26 +98,27 @@ def llama(shape: str, recipe: Recipe | None, depth: int | None = None) -> Step:
     model = AutoModelForCausalLM.from_config(config, dtype=BF16, attn_implementation="sdpa").train()
     tokens = torch.randint(LLAMA_VOCABULARY, (batch, length))
     if recipe is not None:
-        tet.convert(model, recipe, report=lambda _: None)
+        tet.convert(model, recipe)
     return Step(model, lambda: model(input_ids=tokens, labels=tokens).loss)
 
 
 def linear(shape: str, recipe: Recipe | None) -> Step:
     tokens, width, depth = extents(shape)
-    model, x = nn.Linear(depth, width, bias=False, dtype=BF16), rand(tokens, depth).requires_grad_()
+    x, dy = rand(tokens, depth).requires_grad_(), rand(tokens, width)
+    model = nn.Linear(depth, width, bias=False, dtype=BF16)
     if recipe is not None:
         tet.convert(model, recipe)
-    return Step(model, partial(model, x), x, rand(tokens, width))
+    return Step(model, partial(model, x), x, dy)
 
 
 RECIPES = {"delayed": tet.DelayedScaling(), "current": tet.Float8CurrentScaling()}
-PEERS = {"layer": "compile", "llama": "bf16", "linear": "bf16"}
 
 
-def build(case: str, shape: str, *, fp8: bool, shallow: bool = False) -> Step:
+def build(task: Task, *, fp8: bool, shallow: bool = False) -> Step:
     """Both sides get the same data. A `shallow` model needs the same kernels, in less memory."""
-    model, recipe = case.split("_")
-    makers = {"layer": layer, "llama": partial(llama, depth=1) if shallow else llama, "linear": linear}
+    model, recipe = task.case.split("_")
+    depth = 1 if shallow else LLAMA_DEPTH
+    makers = {"layer": layer, "llama": partial(llama, depth=depth), "linear": linear}
     torch.manual_seed(0)
     with torch.device(inputs.DEVICE):
-        return makers[model](shape, RECIPES[recipe] if fp8 else None)
+        return makers[model](task.shape, RECIPES[recipe] if fp8 else None)

@@ -33,7 +33,8 @@ def _teraflops(peer: str | None) -> Callable[[Row], str]:
 
 def _peak(*sides: str) -> Callable[[Row], str]:
     def cell(row: Row) -> str:
-        return str(min((mib for s, mib in row.get("peak_mib", {}).items() if s in sides), default=""))
+        peaks = row.get("peak_mib", {})
+        return next((str(peaks[side]) for side in sides if side in peaks), "")
 
     return cell
 
@@ -66,6 +67,20 @@ def family_table(rows: list[Row], family: str) -> str:
 def targets_table(rows: list[Row]) -> str:
     lines = [astuple(verdict) for verdict in verdicts(rows)]
     return marked.table(("Measure", "Target", "Figure", "Outcome"), lines) if lines else UNMEASURED
+
+
+def break_even(rows: list[Row]) -> str:
+    """For each training case, the shapes that gain over BF16 and those that do not."""
+    gains: dict[str, dict[str, float]] = {}
+    for row in rows:
+        if row["family"] == "training" and (gain := speedup(row)):
+            gains.setdefault(row["case"], {})[row["shape"]] = gain
+
+    def shapes(case: str, faster: bool) -> str:
+        return ", ".join(shape for shape, gain in gains[case].items() if (gain > 1) == faster)
+
+    lines = [(case, shapes(case, True), shapes(case, False)) for case in gains]
+    return marked.table(("Case", "Faster than BF16", "No faster"), lines) if lines else UNMEASURED
 
 
 def chart(rows: list[Row]) -> str:
@@ -105,5 +120,6 @@ def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     image = "![Each case's share of the copy rate](performance.svg)"
     parts = {family: family_table(rows, family) for family in FAMILIES}
     parts |= {"targets": targets_table(rows), "chart": image if charted else UNMEASURED}
+    parts["break_even"] = break_even(rows)
     files = {docs / "performance.svg": chart(charted)} if charted else {}
     return files | {page: marked.filled(page, parts)}

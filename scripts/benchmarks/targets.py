@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from scripts.benchmarks.cases import LARGEST, PEER_TITLES, RAGGED_WIDTH, Task, select
+from scripts.benchmarks.cases import LARGEST, LAYER, LLAMA, PEER_TITLES, RAGGED_WIDTH, Task, select
 from scripts.benchmarks.record import Row, speedup
 
 # The least geometric mean of the speed-ups, and the least share of the copy rate.
@@ -25,12 +25,12 @@ ATTENTION_ROWS = (
     ("attention_window", "baseline", 4.0),
     ("attention_ragged", "baseline", 0.9),
 )
-# A family, one of its cases and a peer in BF16, with the least speed-up.
+# A row and its peer in BF16, with the least speed-up.
 OVER_BF16 = (
-    ("gemm_scaled", "block", "bf16", 1.6),
-    ("gemm_scaled", "mxfp8", "bf16", 0.85),
-    ("training", "layer_delayed", "compile", 1.5),
-    ("training", "llama_current", "bf16", 1.35),
+    (Task("gemm_scaled", "block", "8192x8192x8192"), "bf16", 1.6),
+    (Task("gemm_scaled", "mxfp8", "8192x8192x8192"), "bf16", 0.85),
+    (Task("training", "layer_delayed", LAYER), "compile", 1.5),
+    (Task("training", "llama_current", LLAMA), "bf16", 1.35),
 )
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 
@@ -112,9 +112,9 @@ def verdicts(rows: list[Row]) -> Iterator[Verdict]:
     for family, peer, limit in ATTENTION_ROWS:
         what = f"{family}: least speed-up over {PEER_TITLES[peer]}"
         yield from judge(what, select([family]), _over(peer), "at least", limit)
-    for family, case, peer, limit in OVER_BF16:
-        what = f"{family}: {case} over {PEER_TITLES[peer]}"
-        yield from judge(what, select([family], [case]), _over(peer), "at least", limit)
+    for task, peer, limit in OVER_BF16:
+        what = f"{task.family}: {task.case} over {PEER_TITLES[peer]}"
+        yield from judge(what, [task], _over(peer), "at least", limit)
     for what, attention, limit in ("cold compile", False, 1), ("attention: cold compile", True, 10):
         tasks = [t for t, r in by_task.items() if "compile_s" in r and t.is_attention == attention]
         yield from judge(f"{what}, seconds", tasks, lambda r: r.get("compile_s"), "under", limit)

@@ -17,7 +17,9 @@ import torch
 from scripts.benchmarks import attention
 from scripts.benchmarks.cases import FAMILIES, Task, extents
 from scripts.benchmarks.ours import te_rtc_case
-from scripts.benchmarks.record import Row
+from scripts.benchmarks.record import OURS, Row
+from scripts.benchmarks.rows import new_row
+from scripts.benchmarks.training import TrainingJob
 from scripts.compiles import watch_loads
 from scripts.yardstick import timing
 from scripts.yardstick.compile_peer import prepare
@@ -26,7 +28,7 @@ from scripts.yardstick.isolation import Steps
 from scripts.yardstick.peers import PEERS, installed
 from te_rtc.interop.dispatch import forced_capability
 
-OURS, RAGGED = "te_rtc", "te_rtc ragged"
+RAGGED = "te_rtc ragged"
 
 
 def run(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: Steps) -> None:
@@ -36,12 +38,13 @@ def run(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: 
     os.environ["TE_RTC_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)  # so that compiles are cold
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers are the parallelism
     steps.probe = lambda: torch.randn(1, device="cuda").item()
-    jobs = [Job(task, peers, steps) for task in tasks if str(task) not in steps.recorded]
+    todo = [task for task in tasks if str(task) not in steps.recorded]
+    jobs = [(TrainingJob if task.is_training else Job)(task, peers, steps) for task in todo]
     steps.record("missing", [peer for job in jobs for peer in job.missing])
     for job in jobs:
         # Not the products: their first call may time cuBLASLt's algorithms.
-        if (job.task.bytes_moved or job.task.is_attention) and time.time() < until:
-            with job.on_its_path():
+        if not job.task.is_product and job.task.family != "host" and time.time() < until:
+            with its_path(job.task):
                 job.compile()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -49,10 +52,15 @@ def run(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: 
     fcntl.flock(lock, fcntl.LOCK_EX)
     copy_rate = steps.attempt("copy", timing.copy_rate)  # this also raises the GPU's clocks
     for job in jobs:
-        with job.on_its_path():
+        with its_path(job.task):
             row = job.measure(copy_rate)
         if row:
             steps.record(str(job.task), row)
+
+
+def its_path(task: Task) -> AbstractContextManager[None]:
+    capability = FAMILIES[task.family].capability
+    return forced_capability(capability) if capability else nullcontext()
 
 
 class Job:
@@ -69,10 +77,6 @@ class Job:
         if task.ragged_shape:
             self.sides[RAGGED] = ours, task.ragged_shape
         self.sides |= {peer: (theirs[peer], task.shape) for peer in self.peers}
-
-    def on_its_path(self) -> AbstractContextManager[None]:
-        capability = FAMILIES[self.task.family].capability
-        return forced_capability(capability) if capability else nullcontext()
 
     def step(self, side: str) -> str:
         return f"{self.task}: {side}"
@@ -99,7 +103,7 @@ class Job:
             if recording := self.steps.attempt(self.step(name), record):
                 recordings[name] = recording
         # Products run at the power limit, where the clock wanders by several percent.
-        rounds = 48 if self.task.family == "gemm" else 12
+        rounds = 48 if self.task.is_product else 12
         measure = partial(timing.gpu_microseconds, recordings, rounds)
         return self.steps.attempt(self.step("timing"), measure)
 
@@ -118,25 +122,11 @@ class Job:
     def measure(self, copy_rate: float | None) -> Row | None:
         task = self.task
         times = self.host_times() if task.family == "host" else self.gpu_times()
-        if not times:
+        row = new_row(task, times or {}, self.peers, self.steps)
+        if not (row and times):
             return None
-        peers = {peer: round(times[peer], 2) for peer in self.peers if peer in times}
-        if OURS not in times:
-            print(f"{task}: only peers ran, in microseconds: {peers}")
-            return None
-        row = Row(
-            family=task.family,
-            case=task.case,
-            shape=task.shape,
-            gpu=torch.cuda.get_device_name(),
-            us=round(times[OURS], 2),
-            peers=peers,
-            software=f"PyTorch {torch.__version__}",
-        )
         if task.bytes_moved and copy_rate:
             row["of_copy"] = round(task.bytes_moved / times[OURS] / copy_rate, 3)
-        if failed := [peer for peer in self.peers if self.step(peer) in self.steps.failed]:
-            row["failed_peers"] = failed
         if task.ragged_shape and RAGGED in times:
             size = prod(extents(task.ragged_shape)) / prod(extents(task.shape))
             row["ragged"] = {

@@ -43,7 +43,8 @@ def main() -> int:
             print(f"FAILED {event.name}: {event.reason}", flush=True)
         else:
             losses[event.name] = event.value
-            print(f"{event.name} ended after {time.monotonic() - start:.0f} s", flush=True)
+            seconds = time.monotonic() - start
+            print(f"{event.name}: {event.value:.4f}, after {seconds:.0f} s", flush=True)
     return report.conclude(losses)
 
 

@@ -25,7 +25,7 @@ class Size:
     held_out: int  # batches
 
 
-FULL = Size(width=256, depth=4, heads=4, context=64, batch=32, steps=600, held_out=16)
+FULL = Size(width=256, depth=4, heads=4, context=64, batch=32, steps=500, held_out=16)
 TINY = Size(width=32, depth=1, heads=2, context=16, batch=4, steps=12, held_out=2)
 
 

@@ -5,8 +5,10 @@ So a class's name proves nothing, and a module is known by its formula alone.
 """
 
 import copy
+import inspect
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import fx, nn
 
 # "x", a parameter's name, a constant, or a tuple of an operation's name and its operands.
@@ -23,13 +25,13 @@ class Unsure(Exception):
     """The module may compute something else. The message says why."""
 
 
-class RmsNormForm(NamedTuple):
+class RmsNormFormula(NamedTuple):
     eps: float
     zero_centered_gamma: bool
     promotes: bool  # whether the weight's dtype counts towards the result's
 
 
-class GatedMlpForm(NamedTuple):
+class GatedMlpFormula(NamedTuple):
     """down(f(gate(x)) * up(x)), by the names of its layers and of te_rtc's gated activation."""
 
     gate: str
@@ -38,7 +40,7 @@ class GatedMlpForm(NamedTuple):
     activation: str
 
 
-def as_rmsnorm(module: nn.Module) -> RmsNormForm:
+def as_rmsnorm(module: nn.Module) -> RmsNormFormula:
     formula = _formula(module)
     dtypes = _dtype_sources(formula)
     match _without_casts(formula):
@@ -53,30 +55,41 @@ def as_rmsnorm(module: nn.Module) -> RmsNormForm:
         raise Unsure("its forward is not x * rsqrt(mean(x^2) + eps) * weight")
     if dtypes not in ({"x"}, {"x", "weight"}):
         raise Unsure("its result does not have its input's dtype")
-    return RmsNormForm(eps, zero_centered, "weight" in dtypes)
+    return RmsNormFormula(eps, zero_centered, "weight" in dtypes)
 
 
-def as_gated_mlp(module: nn.Module) -> GatedMlpForm:
+def as_gated_mlp(module: nn.Module) -> GatedMlpFormula:
     match _formula(module):
         case ("linear", down, ("mul", first, second)):
             for factors in (first, second), (second, first):
                 match factors:
                     case (name, ("linear", gate, "x"), *options), ("linear", up, "x"):
                         if activation := _GATED.get((name, *options)):
-                            return GatedMlpForm(gate, up, down, activation)
+                            return GatedMlpFormula(gate, up, down, activation)
     raise Unsure("its forward is not down(f(gate(x)) * up(x)), with SiLU, ReLU or tanh GELU as f")
 
 
 class _Tracer(fx.Tracer):  # type: ignore[misc]
     """Stops at each child, so that none runs, nor any hook."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.modes: set[tuple[bool, int]] = set()  # of autograd and autocast, which no graph shows
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return True
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        torch.autocast_increment_nesting()
+        self.modes.add((torch.is_grad_enabled(), torch.autocast_decrement_nesting()))
+        return super().create_node(*args, **kwargs)
 
 
 def _formula(module: nn.Module, x: Formula = "x") -> Formula:
     if "forward" in vars(module):
         raise Unsure("a forward in it has been replaced")
+    if len(inspect.signature(module.forward).parameters) != 1:
+        raise Unsure("its forward does not take just one argument")
     training, evaluating = (_read(module, _trace(module, mode), x) for mode in (True, False))
     if training != evaluating:
         raise Unsure("its forward differs between training and evaluation")
@@ -89,11 +102,14 @@ def _trace(module: nn.Module, training: bool) -> fx.Graph:
     state = vars(twin)
     containers = {name: v for name, v in state.items() if isinstance(v, list | dict | set)}
     state |= {name: copy.copy(v) for name, v in containers.items()} | {"training": training}
-    before = dict(state)
+    before, tracer = dict(state), _Tracer()
     try:
-        graph = _Tracer().trace(twin)
+        with torch.enable_grad():
+            graph = tracer.trace(twin)
     except Exception as error:  # whatever the module's own code makes of a symbol
         raise Unsure(f"its forward cannot be traced ({type(error).__name__})") from error
+    if len(tracer.modes) > 1:
+        raise Unsure("its forward switches autograd or autocast")
     replaced = any(name not in before or before[name] is not v for name, v in state.items())
     if replaced or any(len(state[name]) != len(v) for name, v in containers.items()):
         raise Unsure("its forward stores something in the module")
@@ -102,8 +118,6 @@ def _trace(module: nn.Module, training: bool) -> fx.Graph:
 
 def _read(module: nn.Module, graph: fx.Graph, x: Formula) -> Formula:
     *nodes, output = graph.nodes
-    if sum(node.op == "placeholder" for node in nodes) != 1:
-        raise Unsure("its forward does not take just one argument")
     if not all(node.users for node in nodes):
         raise Unsure("its forward does more than compute its result")
 
@@ -123,6 +137,8 @@ def _read(module: nn.Module, graph: fx.Graph, x: Formula) -> Formula:
             return "call", node.target, *operands
         if isinstance(child, nn.Linear):
             return "linear", node.target, *operands
+        if next(child.children(), None) is not None or next(child.parameters(), None) is not None:
+            raise Unsure(f"its {node.target} is more than a function")
         return _formula(child, *operands)
 
     return read(output.args[0])

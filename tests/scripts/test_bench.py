@@ -4,7 +4,7 @@ import pytest
 
 from scripts import marked
 from scripts.benchmarks import record, report
-from scripts.benchmarks.cases import FAMILIES, RAGGED_LENGTHS, Task, select, shares
+from scripts.benchmarks.cases import FAMILIES, LAYER, LLAMA, RAGGED_LENGTHS, Task, select, shares
 from scripts.benchmarks.targets import verdicts
 
 
@@ -28,8 +28,10 @@ def test_the_record_has_one_card_to_a_family():
 
 
 def test_selection():
-    attention = 24 + 24 + 4 + 4 + 8
-    assert len(select(FAMILIES)) == 6 * 3 + 8 * 3 + 2 * 3 + 1 + 6 * 3 + 4 * 3 + 3 * 4 + attention
+    attention, gemm, training = 24 + 24 + 4 + 4 + 8, 2 * 3 + 2, 4 + 1 + 2 + 7
+    others = 6 * 3 + 8 * 3 + 1 + 6 * 3 + 4 * 3 + 3 * 4
+    assert len(select(FAMILIES)) == attention + gemm + training + others
+    assert select(["training"], shapes=["8x8x8"]) == [Task("training", "linear_current", "8x8x8")]
     assert select(FAMILIES, ["rmsnorm"], ["8x8"]) == [Task("norm", "rmsnorm", "8x8")]
     assert select(FAMILIES, ["quantize", "fp8_fast"], ["8x8", "8x8x8"]) == [
         Task("cast", "quantize", "8x8"),
@@ -123,6 +125,17 @@ def test_workers_get_every_row_once_and_share_no_attention_case():
     for share in dealt:
         assert len({(t.case, t.shape.split("x")[-1]) for t in share if t.is_attention}) == 1
     assert shares(tasks[:2], 8) == [tasks[:1], tasks[1:2]]
+
+
+def test_training_is_judged_at_its_full_sizes_alone():
+    rows = [row(task, peers={"compile": 9.0, "bf16": 9.0}) for task in select(["training"])]
+    for each in rows:
+        if each["shape"] == {"layer_delayed": LAYER, "llama_current": LLAMA}.get(each["case"]):
+            each["peers"] = {"compile": 14.0, "bf16": 14.0}
+    assert outcomes(rows) == {
+        "training: layer_delayed over torch.compile": ("1.400", "missed"),
+        "training: llama_current over BF16": ("1.400", "met"),
+    }
 
 
 def test_upper_bounds():

@@ -1,0 +1,104 @@
+"""The training benchmarks and the convergence runs, at tiny sizes on the CPU."""
+
+import math
+import time
+from dataclasses import replace
+from multiprocessing import Pipe
+
+import pytest
+
+from scripts.benchmarks import report
+from scripts.benchmarks.cases import Task
+from scripts.convergence import corpus
+from scripts.convergence.__main__ import RECIPES
+from scripts.convergence.report import BASELINE, conclude
+from scripts.yardstick.isolation import Steps
+
+torch = pytest.importorskip("torch")
+
+from scripts.benchmarks import models, training, worker  # noqa: E402
+from scripts.convergence.torch_gpt import train  # noqa: E402
+from scripts.yardstick import inputs, timing  # noqa: E402
+
+LAYER, LINEAR = "1x16x128", "16x32x48"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs a worker with the CPU for a GPU, and gives its rows and the steps that failed."""
+    for name in "synchronize", "empty_cache", "reset_peak_memory_stats":
+        monkeypatch.setattr(torch.cuda, name, lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "CPU")
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 1 << 20)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 8 << 20)
+    monkeypatch.setattr(inputs, "DEVICE", "cpu")
+    monkeypatch.setattr(models, "LLAMA_DEPTH", 2)
+    monkeypatch.setattr(models, "LLAMA_VOCABULARY", 50)
+    monkeypatch.setattr(timing, "BURST_SECONDS", 1e-6)
+    monkeypatch.setattr(timing, "copy_rate", lambda: 1.0)
+    monkeypatch.setattr(training, "installed", lambda peer: True)
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: lambda graph, _: graph)
+    for name in "TE_RTC_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS":
+        monkeypatch.setenv(name, "1")  # so that the worker's settings are undone
+
+    def run(**shapes):
+        rows, (_receiver, sender) = {}, Pipe(duplex=False)
+        steps = Steps(sender, set(), set())
+        monkeypatch.setattr(steps, "record", rows.__setitem__)
+        monkeypatch.setattr(Steps, "probe", property(lambda _: None, lambda *_: None))
+        tasks = [Task("training", case, shape) for case, shape in shapes.items()]
+        worker.run(tasks, ["compile", "bf16"], tmp_path, time.time() + 60, steps)
+        assert rows.pop("missing") == []
+        return list(rows.values()), steps.failed
+
+    return run
+
+
+def test_each_model_gives_a_row_with_its_peer_and_its_memory(run):
+    pytest.importorskip("transformers")
+    rows, failed = run(layer_delayed=LAYER, llama_current="1x16x64", linear_current=LINEAR)
+    assert not failed
+    assert [list(row["peers"]) for row in rows] == [["compile"], ["bf16"], ["bf16"]]
+    assert rows[0]["peak_mib"] == {"te_rtc": 7, "compile": 7}
+    assert "BF16's peak MiB" in report.family_table(rows, "training")
+    rows[0]["us"], rows[1]["us"] = 1e-3, 1e9
+    faster, slower = (line.split("|") for line in report.break_even(rows).splitlines()[2:4])
+    assert [cell.strip() for cell in (*faster[2:4], *slower[2:4])] == [LAYER, "", "", "1x16x64"]
+
+
+def test_a_row_fails_alone(run):
+    rows, failed = run(layer_current="1x16x8", linear_current=LINEAR)  # too narrow for a head
+    assert [row["case"] for row in rows] == ["linear_current"]
+    assert {name.split()[1] for name in failed} == {"layer_current"}
+
+
+def test_the_layer_and_its_peer_compute_the_same(monkeypatch):
+    monkeypatch.setattr(inputs, "DEVICE", "cpu")
+    step = models.build(Task("training", "layer_current", "2x16x256"), fp8=True)
+    plain = models.PlainLayer(256).bfloat16()
+    attention, mlp = step.model.self_attention, step.model.layernorm_mlp
+    for owner, prefix, twin in (
+        (attention.layernorm_qkv, "layer_norm_", plain.norm1),
+        (attention.layernorm_qkv, "", plain.qkv),
+        (attention.proj, "", plain.proj),
+        (mlp, "layer_norm_", plain.norm2),
+        (mlp, "fc1_", plain.fc1),
+        (mlp, "fc2_", plain.fc2),
+    ):
+        for name, parameter in twin.named_parameters():
+            getattr(owner, prefix + name).data.copy_(parameter)
+    assert len(list(step.model.parameters())) == len(list(plain.parameters()))
+    ours, theirs = ((y - step.x).float() for y in (step.forward(), plain(step.x)))
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+def test_the_tiny_gpt_learns_alike_under_every_recipe():
+    baseline = train(BASELINE, corpus.TINY, "cpu")
+    assert baseline < train(BASELINE, replace(corpus.TINY, steps=1), "cpu") - 0.1
+    for recipe in RECIPES:
+        assert 0 < abs(train(recipe, corpus.TINY, "cpu") / baseline - 1) < 0.01, recipe
+
+
+@pytest.mark.parametrize(("loss", "status"), [(2.019, 0), (2.021, 1), (1.979, 1), (math.nan, 1)])
+def test_a_loss_off_by_over_a_hundredth_fails(loss, status):
+    assert conclude({BASELINE: 2.0, "near": 2.0, "other": loss}) == status

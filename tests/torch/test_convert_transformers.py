@@ -1,0 +1,72 @@
+"""Hugging Face's models after `convert`."""
+
+import copy
+import math
+from pydoc_data.topics import topics
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+import te_rtc.torch as tet  # noqa: E402
+
+DEVICES = "cpu", pytest.param("cuda", marks=pytest.mark.gpu)
+SIZES = {"vocab_size": 80, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+GATED = {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
+
+
+def tiny(kind):
+    options = {"bos_token_id": 0, "eos_token_id": 0} if kind == "gpt2" else GATED
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "linears", "norms", "mlps"),
+    [("gpt2", 4, 0, 0), ("llama", 7, 3, 1), ("gemma2", 7, 5, 1)],
+)
+def test_logits_and_gradients_stay_close(device, kind, linears, norms, mlps):
+    def passes(model):
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            result = model(input_ids=tokens, labels=tokens)
+        result.loss.backward()
+        return {"logits": result.logits.detach()} | {n: p.grad for n, p in model.named_parameters()}
+
+    plain, tokens = tiny(kind).to(device), torch.randint(80, (2, 25), device=device)
+    model = copy.deepcopy(plain)
+    report = tet.convert(model)
+    forms = ["FP8"] * linears + ["fused RMSNorm"] * norms + ["fused gated MLP"] * mlps
+    assert sorted(report.converted.values()) == forms, report
+    assert report.skipped["lm_head"] == "it is the output head"
+    got = passes(model)
+    for name, expected in passes(plain).items():
+        assert got[name].dtype == expected.dtype, name
+        assert (got[name] - expected).norm() < 0.2 * expected.norm(), name
+
+
+@pytest.mark.parametrize("recipe", [tet.Float8CurrentScaling(), tet.DelayedScaling()])
+def test_what_is_saved_loads_as_a_plain_model(tmp_path, recipe):
+    model = tiny("gpt2")
+    tet.convert(model, recipe)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), tiny("gpt2").state_dict(), atol=0, rtol=0)
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_distilgpt2_keeps_its_perplexity():
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    text = " ".join((topics["objects"] + topics["naming"]).split())
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
+    tokens = torch.tensor(ids[:1024]).view(4, 256)
+    with torch.no_grad():
+        before = math.exp(model(input_ids=tokens, labels=tokens).loss)
+        assert len(tet.convert(model).converted) == 24
+        after = math.exp(model(input_ids=tokens, labels=tokens).loss)
+    print(f"Perplexity: {before:.2f} before convert, {after:.2f} after")
+    assert before < 150
+    assert 0 < abs(after / before - 1) < 0.03
