@@ -6,28 +6,22 @@ status is 1 if a run failed, or if its loss is over 1% from that of BF16.
 
 import argparse
 import math
-import os
 import sys
 import time
 from functools import partial
 
 from scripts.convergence import corpus, report
-from scripts.yardstick.isolation import Failure, Steps, isolated
+from scripts.convergence.worker import work
+from scripts.yardstick.isolation import Failure, isolated
 
 RECIPES = "DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling"
-
-
-def work(run: str, size: corpus.Size, device: str, steps: Steps) -> None:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the runs are the parallelism
-    from scripts.convergence.torch_gpt import train
-
-    steps.record(run, train(run, size, device))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.convergence", description=__doc__)
     add = parser.add_argument
     add("--tiny", action="store_true", help="a few steps of a tiny model, on the CPU")
+    add("--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
     add("--timeout", type=float, default=120, help="seconds for all the runs (default: 120)")
     args = parser.parse_args()
     size, device = (corpus.TINY, "cpu") if args.tiny else (corpus.FULL, "cuda")
@@ -37,7 +31,7 @@ def main() -> int:
     if device == "cuda" and not devices.count():
         sys.exit("The full size needs an NVIDIA GPU, and there is none. Try --tiny.")
     print(f"{size}, on {device}", flush=True)
-    start, losses = time.monotonic(), dict.fromkeys((report.BASELINE, *RECIPES), math.nan)
+    start, losses = time.monotonic(), dict.fromkeys((report.BASELINE, *args.recipes), math.nan)
     for event in isolated({run: partial(work, run, size, device) for run in losses}, args.timeout):
         if isinstance(event, Failure):
             print(f"FAILED {event.name}: {event.reason}", flush=True)

@@ -77,7 +77,8 @@ def convert(
 
 
 def _skipped(model: nn.Module, skip: str | Iterable[str]) -> dict[nn.Module, str]:
-    named, found = dict(model.named_modules(remove_duplicate=False)), {}
+    named = dict(model.named_modules(remove_duplicate=False))
+    found: dict[nn.Module, str] = {}
     for pattern in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
         if not isinstance(pattern, str):
             raise TypeError(f"skip has a {type(pattern).__name__}; use names, as in '*.router'")

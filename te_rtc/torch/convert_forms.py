@@ -34,22 +34,22 @@ class Form(nn.Module):  # type: ignore[misc]
 
     @classmethod
     def _take(cls, module: nn.Module, **attributes: Any) -> None:
-        module.__class__ = _combined(cls, type(module))
+        module.__class__ = _combined((cls, module.__class__))
         vars(module).update(attributes)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot find the combined class by its name."""
-        return _blank, self._parts, self.__getstate__()
+        return _blank, (self._parts,), self.__getstate__()
 
 
 @cache
-def _combined(form: type[Form], original: type) -> type[Form]:
-    parts = form, original
+def _combined(parts: tuple[type[Form], type]) -> type[Form]:
+    form, original = parts
     return type(form._prefix + original.__name__, parts, {"_parts": parts, "__module__": __name__})
 
 
-def _blank(form: type[Form], original: type) -> Form:
-    return object.__new__(_combined(form, original))
+def _blank(parts: tuple[type[Form], type]) -> Form:
+    return object.__new__(_combined(parts))
 
 
 def _argument(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
@@ -118,7 +118,8 @@ class Fp8GatedMlp(_Fp8Form):
 
     def _is_intact(self) -> bool:
         for name, child in self._fused.items():
-            if self._modules.get(name) is not child or is_intercepted(child):
+            changed = is_intercepted(child) or "parametrizations" in child._modules
+            if changed or self._modules.get(name) is not child:
                 return False
         gate, up, _ = layers = self._layers()
         alike = gate.weight.shape == up.weight.shape and (gate.bias is None) == (up.bias is None)

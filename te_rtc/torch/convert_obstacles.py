@@ -52,7 +52,7 @@ def obstacles_of_place(model: nn.Module) -> dict[nn.Module, str]:
         for name, parameter in module.named_parameters(path, recurse=False):
             holders[parameter].append((name, module))
         for name, child in module.named_children():
-            if name in _only_read(type(module)):
+            if name in _only_read(module.__class__):
                 found[child] = f"{type(module).__name__} reads its weight and never calls it"
     for parameter, holding in holders.items():
         for _, module in holding:
@@ -77,7 +77,8 @@ def _output_heads(model: nn.Module) -> Iterator[nn.Module]:
 @cache
 def _only_read(parent: type) -> frozenset[str]:
     """The names whose every use in the methods of `parent` is `.name.weight` or `.name.bias`."""
-    read, used = set(), set()
+    read: set[str] = set()
+    used: set[str] = set()
     for cls in parent.__mro__:
         if cls is nn.Module:
             continue

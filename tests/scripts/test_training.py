@@ -1,9 +1,12 @@
 """The training benchmarks and the convergence runs, at tiny sizes on the CPU."""
 
 import math
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from multiprocessing import Pipe
+from pathlib import Path
 
 import pytest
 
@@ -97,6 +100,13 @@ def test_the_tiny_gpt_learns_alike_under_every_recipe():
     assert baseline < train(BASELINE, replace(corpus.TINY, steps=1), "cpu") - 0.1
     for recipe in RECIPES:
         assert 0 < abs(train(recipe, corpus.TINY, "cpu") / baseline - 1) < 0.01, recipe
+
+
+def test_the_command_prints_each_loss_as_it_comes():
+    command = [sys.executable, "-m", "scripts.convergence", "--tiny", "--recipes", RECIPES[0]]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(", after ") == 2
 
 
 @pytest.mark.parametrize(("loss", "status"), [(2.019, 0), (2.021, 1), (1.979, 1), (math.nan, 1)])

@@ -229,6 +229,7 @@ def test_an_mlp_is_fused_only_if_that_is_its_formula(x, make, fused):
         lambda mlp: setattr(mlp, "up", nn.Sequential(mlp.up, nn.Tanh())),
         lambda mlp: setattr(mlp, "act", nn.Sigmoid()),
         lambda mlp: setattr(mlp.gate, "bias", None),
+        lambda mlp: torch.manual_seed(0) and parametrizations.spectral_norm(mlp.up),
     ],
 )
 def test_a_fused_mlp_heeds_later_changes_to_its_children(x, change):
