@@ -34,7 +34,7 @@ class Form(nn.Module):  # type: ignore[misc]
 
     @classmethod
     def _take(cls, module: nn.Module, **attributes: Any) -> None:
-        module.__class__ = _combined((cls, module.__class__))
+        module.__class__ = _combined((cls, type(module)))  # type: ignore[arg-type]
         vars(module).update(attributes)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
