@@ -1,13 +1,8 @@
-"""te.gemm against float64 products.
-
-Most operands are small integers and their scales powers of two. Every type then holds them and
-every sum is exact, even in FP8's fast accumulation, so results must be equal after one rounding.
-"""
+"""te.gemm against float64 products."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -20,35 +15,18 @@ from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.core.matmul import Matmul
 from te_rtc.core.spec import Spec
 from te_rtc.ops.gemm import Gemm
-
-E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
-F16, F32 = np.float16, np.float32
-TRANSPOSITIONS = [(False, False), (False, True), (True, False), (True, True)]
-
-
-def integers(*shape, dtype=BF16, seed=0):
-    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
-
-
-def wide(x):
-    return x.astype(np.float64)
-
-
-def quantized(backend, data, scale_inv, layout="rowwise", flatten_axis=-1):
-    q = te.Quantized(flatten_axis=flatten_axis)
-    scale = backend.put(np.array([scale_inv], F32))
-    if layout != "colwise":
-        q.data, q.scale_inv = backend.put(data), scale
-    if layout != "rowwise":
-        axes = np.roll(range(data.ndim), -flatten_axis)
-        q.colwise_data, q.colwise_scale_inv = backend.put(data.transpose(axes).copy()), scale
-    return q
-
-
-def assert_rounded(backend, d, exact, dtype=BF16):
-    d = backend.get(d)
-    assert (d.shape, d.dtype) == (exact.shape, dtype)
-    assert_array_equal(wide(d), wide(exact.astype(dtype)))
+from tests.ops.products import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    TRANSPOSITIONS,
+    assert_rounded,
+    integers,
+    quantized,
+    wide,
+)
 
 
 @pytest.mark.parametrize(("trans_a", "trans_b"), TRANSPOSITIONS)
