@@ -4,6 +4,7 @@ backend          the reference, the kernels on the CPU and the kernels on the GP
 kernel_backend   each kernel path once, for wide sweeps
 gpu_backend      each array library on the GPU
 main_loop        PyTorch on the GPU, on its own path and on that of capability 8.0
+platform         the CPU, then the GPU, as JAX's default device; jax_on_cpu is the first alone
 """
 
 import os
@@ -132,12 +133,27 @@ def main_loop(request):
     yield from _use(request)
 
 
+def _as_jax_default(backend):
+    jax = pytest.importorskip("jax")
+    if backend.on_gpu and (reason := backend.missing()):
+        pytest.skip(reason)
+    jax.config.update("jax_disable_most_optimizations", not backend.on_gpu)  # compiles sooner
+    with jax.default_device(backend.device):
+        yield backend
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+_JAX_CPU, _JAX_GPU = backends.Jax("cpu"), backends.Jax("gpu", on_gpu=True)
+
+
+@pytest.fixture(params=[_JAX_CPU, pytest.param(_JAX_GPU, marks=pytest.mark.gpu)], ids=repr)
+def platform(request):
+    yield from _as_jax_default(request.param)
+
+
 @pytest.fixture
 def jax_on_cpu():
-    import jax
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+    yield from _as_jax_default(_JAX_CPU)
 
 
 def pytest_terminal_summary(terminalreporter):

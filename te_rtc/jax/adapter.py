@@ -27,6 +27,7 @@ def apply(rule: Rule, **arrays: Array | None) -> Arrays:
         return rule.forward(inputs, {})[0]
 
     def backward(saved: Arrays, grads: Arrays) -> tuple[Arrays]:
+        saved, grads = jax.tree.map(jnp.asarray, (saved, grads))  # constants come as NumPy's
         found = rule.backward(saved, grads, wanted)
         return ({n: _typed(found[n], types[n]) if n in found else None for n in types},)
 

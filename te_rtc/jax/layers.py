@@ -1,15 +1,22 @@
 """The FP8 layers, as functions of their weights and their scaling state."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from te_rtc.core.dtypes import FLOATS, as_dtype
-from te_rtc.core.quantizers import MXFP8, Array, Layout, Quantizer
+from te_rtc.core.quantizers import Array, Layout, Quantizer
 from te_rtc.interop.kind import Arrays
 from te_rtc.jax.adapter import apply, as_jax
 from te_rtc.jax.state import Recording, State, inputs_of
-from te_rtc.training import Dense, Float8CurrentScaling, MXFP8BlockScaling, Norm, Recipe
+from te_rtc.training import (
+    Dense,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    MXFP8BlockScaling,
+    Norm,
+    Recipe,
+)
 from te_rtc.training.recipes import Role
 
 _CURRENT = Float8CurrentScaling()
@@ -87,10 +94,9 @@ def _layer(
         raise ValueError("beta is given without gamma; a LayerNorm needs both")
     x = as_jax("x", x)
     dtype = as_dtype(x.dtype if dtype is None else dtype, "dtype", FLOATS).numpy
-    if type(recipe) is MXFP8BlockScaling:
-        recipe = _DivisibleMXFP8(**vars(recipe))
+    divisible = isinstance(recipe, Float8BlockScaling | MXFP8BlockScaling) and _Divisible(recipe)
     fused = None if gamma is None else replace(norm, dtype=dtype)
-    rule = Dense(recipe, dtype, fused, activation, transposed=True)
+    rule = Dense(divisible or recipe, dtype, fused, activation, transposed=True)
     inputs: Arrays = {"x": x if recipe or fused else x.astype(dtype)}
     for i, (weight, bias, state) in enumerate(zip(weights, biases, states, strict=True)):
         weight = as_jax("weight", weight)
@@ -101,8 +107,13 @@ def _layer(
     return apply(Recording(rule), gamma=gamma, beta=beta, **inputs)["y"]
 
 
-class _DivisibleMXFP8(MXFP8BlockScaling):
-    """Leaves the swizzle to the product: swizzled scales cannot be sharded with their data."""
+@dataclass(frozen=True)
+class _Divisible(Recipe):
+    """Leaves padding and swizzling to the product, so that scales can be sharded with the data."""
+
+    blocks: Recipe
+    fast_forward = False
 
     def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
-        return MXFP8(dtype=self.dtype(role), layout=layout)
+        how: Any = self.blocks.quantizer(role, layout)
+        return replace(how, scales="logical")  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ import te_rtc as te
 from tests.interop.cases import normal
 
 BLOCKS = te.Block(layout="both", scales="padded")
+COLWISE = te.Current(layout="colwise")
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ CALLS = {
     "mxfp8-swizzled": Case(cast(te.MXFP8(scales="swizzled")), ((512, 256),), 1),
     "mxfp8-swizzled-both": Case(cast(te.MXFP8(scales="swizzled", layout="both")), ((256, 256),), 0),
     "mxfp8-vector": Case(lambda x: te.quantize(x, te.MXFP8()), ((128,),), 1),
-    "dequantize": Case(te.dequantize, (quantized(te.Current(layout="colwise"), 4, 8, 16),), 3),
+    "dequantize": Case(te.dequantize, (quantized(COLWISE, 4, 8, 16),), 3),
     "dequantize-blocks": Case(te.dequantize, (quantized(te.Block(layout="colwise"), 512, 8),), 2),
     "dequantize-mxfp8": Case(te.dequantize, (quantized(te.MXFP8(layout="colwise"), 128, 8),), 2),
     "transpose": Case(te.transpose, ((4, 8, 16),), 3),
@@ -115,4 +116,31 @@ CALLS = {
         0,
     ),
     "attention_bwd": Case(attention_backward, (Q, Q, KV, KV, Q, positive(4, 8, 6), (8, 6, 6)), 2),
+    "gemm": Case(lambda a, b, bias: te.gemm(a, b, bias=bias), ((4, 2, 8), (8, 4), (4,)), 4),
+    "gemm-vector": Case(te.gemm, ((8,), (8, 4)), 2),
+    "gemm-weight-gradient": Case(
+        partial(te.gemm, trans_a=True, dbias="a"),
+        (quantized(COLWISE, 4, 2, 8), quantized(COLWISE, 8, 4)),
+        3,
+    ),
+    "gemm-blocks": Case(
+        te.gemm,
+        (quantized(BLOCKS, 4, 2, 256), quantized(te.Block((128, 128), layout="both"), 256, 256)),
+        3,
+    ),
+    "gemm-mxfp8": Case(
+        partial(te.gemm, trans_a=True),
+        (quantized(te.MXFP8(layout="colwise"), 2, 32, 4),) * 2,
+        3,
+    ),
+    "gemm-batches": Case(te.gemm, ((2, 1, 4, 8), (2, 8, 4)), 5),
+    "gemm-quantized-batch": Case(te.gemm, ((4, 8), quantized(te.Current(), 2, 8, 4)), 3),
+    "gemm-gelu": Case(
+        partial(te.gemm, gelu=True, quantize=te.Current(layout="both")), ((4, 8), (8, 4)), 2, False
+    ),
+    "gemm-dgelu": Case(
+        lambda a, b, x: te.gemm(a, b, gelu_input=x, dbias="d", quantize=te.MXFP8()),
+        ((4, 8), (8, 64), (4, 64)),
+        2,
+    ),
 }

@@ -33,14 +33,6 @@ CPU = Jax("cpu")
 STREAM = 0x500
 
 
-@pytest.fixture(params=[CPU, pytest.param(Jax("gpu", True), marks=pytest.mark.gpu)], ids=repr)
-def platform(request):
-    if request.param.on_gpu and (reason := request.param.missing()):
-        pytest.skip(reason)
-    with jax.default_device(request.param.device):
-        yield request.param
-
-
 def test_jit_matches_the_reference_on_new_data(platform):
     how = te.Current(layout="both")
     quantize = jax.jit(lambda x: te.quantize(x * 2, how))

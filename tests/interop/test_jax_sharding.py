@@ -10,11 +10,7 @@ from tests.interop.cases import normal
 jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.usefixtures("jax_on_cpu")
 P = jax.P
-
-
-def mesh_of(kind="Auto", **sizes):
-    types = (getattr(jax.sharding.AxisType, kind),) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=jax.devices("cpu"))
+mesh_of = pytest.importorskip("tests.jax.checks").mesh_of
 
 
 def spread(tree, mesh, axes):

@@ -1,7 +1,5 @@
 """Each cut keeps its promise: the reference on the pieces gives the reference on the whole."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -34,10 +32,11 @@ def run(operator, arrays):
 
 def pieces(arrays, cut):
     for i in range(cut.pieces):
-        yield {
+        piece = {
             name: np.split(x, cut.pieces, cut.axes[name])[i] if name in cut.axes else x
             for name, x in arrays.items()
         }
+        yield piece | {name: np.zeros_like(arrays[name]) for name in cut.addends if i}
 
 
 @pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
@@ -47,7 +46,6 @@ def test_pieces_make_the_whole(case):
     assert len(found) == case.cuts
     whole = run(operator, arrays)
     for cut in found:
-        cut = replace(cut, pieces=2) if cut.pieces % 2 == 0 else cut
         parts = [run(operator, piece) for piece in pieces(arrays, cut)]
         for name, want in whole.items():
             got = [part[name].astype(np.float32) for part in parts]
@@ -56,5 +54,6 @@ def test_pieces_make_the_whole(case):
                 np.testing.assert_allclose(sum(got), want, atol=0.02 * np.abs(want).max())
             elif name == "amax":
                 assert max(got) == want
-            elif name in cut.axes and case.pieces_are_final:
-                np.testing.assert_array_equal(np.concatenate(got, cut.axes[name]), want, name)
+            elif case.pieces_are_final:
+                joined = np.concatenate(got, cut.axes[name]) if name in cut.axes else got[-1]
+                np.testing.assert_array_equal(joined, want, name, strict=True)

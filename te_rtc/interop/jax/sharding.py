@@ -74,15 +74,17 @@ class Placement:
         operator, outputs = self.call.operator, self.call.outputs
         if isinstance(operator, Gemm) and self._across("d"):
             operator = replace(operator, dtype=dtypes.float32)  # so that d is rounded once
+        for cut, names in self.made:
+            for name in cut.addends:
+                arrays[name] = jnp.where(jax.lax.axis_index(names) == 0, arrays[name], 0)
         if across := self._across("amax"):
             results = _with_one_scale(stage, operator, arrays, across)
         else:
             results = stage(operator, arrays)
-        for name, spec in outputs.items():
+        for name in outputs:
             if across := tuple(n for cut, names in self.made if name in cut.sums for n in names):
-                total = jax.lax.psum(results[name].astype(jnp.float32), across)
-                results[name] = total.astype(spec.dtype.numpy)
-        return results
+                results[name] = jax.lax.psum(results[name].astype(jnp.float32), across)
+        return {name: results[name].astype(spec.dtype.numpy) for name, spec in outputs.items()}
 
     def _across(self, output: str) -> MeshAxes:
         """The mesh axes along which every device has a whole `output`, of its own piece."""
@@ -115,8 +117,7 @@ def partitioned(call: Call, relay: Relay) -> Callable[..., list[Array]]:
     stage = partial(mapping.stage, device=call.device, relay=relay)
 
     def compute(placement: Placement, *arrays: Array) -> list[Array]:
-        results = placement.compute(stage, dict(zip(call.args, arrays, strict=True)))
-        return [results[name] for name in call.outputs]
+        return list(placement.compute(stage, dict(zip(call.args, arrays, strict=True))).values())
 
     def partition(mesh: Any, args: tuple[Any, ...], results: Any) -> tuple[Any, ...]:
         given = {name: _mesh_axes(mesh, x) for name, x in zip(call.args, args, strict=True)}

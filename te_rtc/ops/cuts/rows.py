@@ -1,0 +1,95 @@
+"""The cuts of the operators that work on each value or each row alone."""
+
+from dataclasses import replace
+
+from te_rtc.core.spec import Specs
+from te_rtc.ops import activation
+from te_rtc.ops.cast import Dequantize, Quantize, Transpose
+from te_rtc.ops.cuts.cut import Cut, cuts, quantized_cuts, side_cuts
+from te_rtc.ops.matrix import split_at
+from te_rtc.ops.norm import NormBackward, NormForward
+from te_rtc.ops.softmax import SoftmaxBackward, SoftmaxForward
+from te_rtc.ops.update_scale import UpdateScale
+
+
+@cuts.register
+def _(operator: Quantize, args: Specs) -> list[Cut]:
+    name = "dy" if operator.dbias else "x"
+    shape, outputs = args[name].shape, operator.outputs(args)
+    split = split_at(operator.flatten_axis, shape)
+    return quantized_cuts(operator.recipe, shape, split, outputs, [name], {name: split})
+
+
+@cuts.register
+def _(operator: Dequantize, args: Specs) -> list[Cut]:
+    shape = operator.outputs(args)["x"].shape
+    split = split_at(operator.flatten_axis, shape)
+    return quantized_cuts(operator.recipe, shape, split, args, ["x"], {"x": split})
+
+
+@cuts.register
+def _(operator: activation.Forward, args: Specs) -> list[Cut]:
+    shape = replace(operator, recipe=None).outputs(args)["data"].shape
+    halved = shape[-1:] != args["x"].shape[-1:]
+    columns = None if halved else {"x": args["x"].ndim - 1}
+    outputs = operator.outputs(args)
+    return quantized_cuts(operator.recipe, shape, len(shape) - 1, outputs, ["x"], columns)
+
+
+@cuts.register
+def _(operator: activation.Backward, args: Specs) -> list[Cut]:
+    shape, dy = args["x"].shape, args["dy"]
+    split, halved = len(shape) + operator.split_axis, shape[-1:] != dy.shape[-1:]
+    columns = None if halved else {"x": split, "dy": dy.ndim + operator.split_axis}
+    outputs = operator.outputs(args)
+    found = quantized_cuts(operator.recipe, shape, split, outputs, ["dy", "x"], columns)
+    between_halves = split if operator.split_axis == -2 else None
+    return [cut for cut in found if cut.axes["x"] != between_halves]
+
+
+@cuts.register
+def _(operator: NormForward, args: Specs) -> list[Cut]:
+    shape, outputs = args["x"].shape, operator.outputs(args)
+    rows = [n for n in ("x", "residual", "mean", "rstd", "summed") if n in args or n in outputs]
+    return quantized_cuts(operator.recipe, shape, len(shape) - 1, outputs, rows, None)
+
+
+@cuts.register
+def _(operator: NormBackward, args: Specs) -> list[Cut]:
+    rows = [name for name in (*args, "dx") if name != "gamma"]
+    sums = [name for name in operator.outputs(args) if name != "dx"]
+    return side_cuts(args["x"].shape[:-1], dict.fromkeys(rows, 0), sums=sums)
+
+
+@cuts.register
+def _(operator: Transpose, args: Specs) -> list[Cut]:
+    shape = args["x"].shape
+    split = split_at(operator.flatten_axis, shape)
+    return [
+        Cut({"x": axis, "xt": (axis - split) % len(shape)}, extent)
+        for axis, extent in enumerate(shape)
+    ]
+
+
+@cuts.register
+def _(operator: UpdateScale, args: Specs) -> list[Cut]:
+    if args["history"].ndim != args["scale"].ndim + 1:
+        return []
+    first_axes = {"history": 1, "scale": 0, "new_history": 1, "new_scale": 0}
+    return side_cuts(args["scale"].shape, first_axes)
+
+
+@cuts.register
+def _(operator: SoftmaxForward | SoftmaxBackward, args: Specs) -> list[Cut]:
+    ((name, result),), mask = operator.outputs(args).items(), args.get("mask")
+    batch = result.shape[: -2 if operator.causal else -1]
+    found = side_cuts(batch, dict.fromkeys([*(n for n in args if n != "mask"), name], 0))
+    if mask is None:
+        return found
+    missing = result.ndim - mask.ndim
+    return [
+        Cut({**cut.axes, "mask": axis - missing}, cut.pieces, new_axis=cut.new_axis)
+        if axis >= missing and (cut.new_axis or mask.shape[axis - missing] == cut.pieces)
+        else cut
+        for axis, cut in enumerate(found)
+    ]
