@@ -61,6 +61,19 @@ def test_inside_a_scan(platform):
     assert_same(platform.get(got), x.transpose(0, 2, 1))
 
 
+def test_calls_through_the_relay_that_sharding_uses(platform, monkeypatch):
+    """One device so tries the mechanism of several."""
+    monkeypatch.setattr(primitive, "_divides", lambda axis_context: True)
+
+    def chain(x):
+        return te.dequantize(te.quantize(te.transpose(x), te.Current()))
+
+    jitted = jax.jit(chain)
+    for seed in range(3):
+        x = normal(24, 40, seed=seed)
+        assert_same(platform.get(jitted(platform.put(x))), chain(x))
+
+
 def test_quantizers_and_results_cross_jit_boundaries(platform):
     x, scale = normal(16, 32), np.full(1, 8, np.float32)
     options = {"dtype": "e5m2", "layout": "both"}

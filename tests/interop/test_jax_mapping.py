@@ -19,8 +19,23 @@ def assert_trees_same(got, want):
     jax.tree.map(lambda got, want: assert_same(np.asarray(got), want), got, want)
 
 
-@pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
-def test_mapping_all_arguments_or_the_first(case):
+# tests/ops/test_cuts.py checks every cut. These reach each way of folding, and the loop.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "delayed",
+        "dequantize-blocks",
+        "update_scale",
+        "rmsnorm",
+        "softmax",
+        "attention",
+        "attention-dropout",
+        "gemm-vector",
+        "gemm-batches",
+    ],
+)
+def test_mapping_all_arguments_or_the_first(name):
+    case = CALLS[name]
     examples = [case.arguments(seed) for seed in range(2)]
     shared = examples[0][1:]
 

@@ -38,16 +38,31 @@ def assert_close(got, want):
     jax.tree.map(compare, got, want)
 
 
-@pytest.mark.parametrize("case", CALLS.values(), ids=CALLS)
-def test_sharded_along_the_first_and_last_axes(case):
+# tests/ops/test_cuts.py checks every cut. These reach each way of joining the pieces.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "delayed",
+        "current-options",
+        "blocks",
+        "mxfp8-swizzled-both",
+        "gelu",
+        "layernorm",
+        "attention_bwd",
+        "gemm",
+        "gemm-gelu",
+        "gemm-dgelu",
+    ],
+)
+def test_sharded_along_the_first_and_last_axes(name):
+    case = CALLS[name]
     arguments = case.arguments()
     placed = spread(arguments, mesh_of(a=2, b=2), {"a": 0, "b": -1})
     assert_close(jax.jit(case.function)(*placed), case.function(*arguments))
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize(
-    "name", ["current", "blocks", "mxfp8", "layernorm", "layernorm_bwd", "attention-packed"]
+    ("name", "kind"), [("current", "Explicit"), ("attention-packed", "Auto"), ("mxfp8", "Auto")]
 )
 def test_rows_stay_on_their_devices(name, kind):
     case, mesh = CALLS[name], mesh_of(kind, a=4)

@@ -10,7 +10,7 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
-from jax.sharding import AbstractMesh, ManualAxisType
+from jax.sharding import ManualAxisType
 
 from te_rtc.core.quantizers import Array
 from te_rtc.interop.jax import mapping, sharding
@@ -114,7 +114,7 @@ def _lower(context: Any, *values: Any, staged: Staged) -> Any:
         avals_in=[ShapedArray(x.shape, x.dtype) for x in context.avals_in],
         avals_out=[ShapedArray(x.shape, x.dtype) for x in context.avals_out],
     )
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with sharding.no_mesh():
         return mlir.lower_fun(function)(context, *values)
 
 

@@ -37,6 +37,11 @@ Stage: TypeAlias = Callable[[Any, Arrays], Arrays]  # runs an operator on one de
 _EXPONENT_BITS = 0x7F800000
 
 
+def no_mesh() -> Any:
+    """For tracing one device's code, whose types must not take the caller's mesh."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 def usable_cuts(call: Call) -> list[Cut]:
     if not all(spec.size for spec in (*call.args.values(), *call.outputs.values())):
         return []
@@ -117,7 +122,9 @@ def partitioned(call: Call, relay: Relay) -> Callable[..., list[Array]]:
     stage = partial(mapping.stage, device=call.device, relay=relay)
 
     def compute(placement: Placement, *arrays: Array) -> list[Array]:
-        return list(placement.compute(stage, dict(zip(call.args, arrays, strict=True))).values())
+        named = dict(zip(call.args, arrays, strict=True))
+        with no_mesh():
+            return list(placement.compute(stage, named).values())
 
     def partition(mesh: Any, args: tuple[Any, ...], results: Any) -> tuple[Any, ...]:
         given = {name: _mesh_axes(mesh, x) for name, x in zip(call.args, args, strict=True)}
