@@ -6,7 +6,9 @@ calls: the public wrappers around them cost more than our whole launch.
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from te_rtc.core import dtypes
@@ -78,10 +80,18 @@ def _allocator(spec: Spec) -> Callable[[], Array]:
 
 
 def _as_numpy(tensor: Array) -> HostArray:
+    """Not Tensor.numpy, which would fix the storage's size for good: FSDP frees weights by it."""
     dtype = as_dtype(tensor.dtype)
-    bits = tensor.detach().view(getattr(torch, dtypes.BITS[dtype.size].name))
-    view: HostArray = bits.numpy().view(dtype.numpy)
-    return view
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype.numpy)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * dtype.size for stride in tensor.stride()),
+        "typestr": f"u{dtype.size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype.numpy)
 
 
 def _from_numpy(array: HostArray) -> Array:

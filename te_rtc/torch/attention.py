@@ -95,7 +95,9 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
         `attention_mask` is True where a key is hidden, and broadcasts like the bias.
         """
         mask_type = attn_mask_type or self.attn_mask_type
-        _check_mask(mask_type, attention_mask, cu_seqlens_q is not None or cu_seqlens_kv is not None)
+        _check_mask(
+            mask_type, attention_mask, cu_seqlens_q is not None or cu_seqlens_kv is not None
+        )
         bias_type, bias = core_attention_bias_type, core_attention_bias
         require_choice("core_attention_bias_type", bias_type, _BIAS_TYPES)
         if (bias is not None) != bias_type.endswith("scale_bias"):

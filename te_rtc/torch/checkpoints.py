@@ -38,7 +38,9 @@ def decode(stored: Tensor, state: DelayedState) -> None:
 
 def _check(key: str, stored: Any, state: DelayedState | None) -> None:
     if not isinstance(stored, Tensor) or (stored.dtype, stored.ndim) != (torch.int32, 1):
-        came = f"{stored.dtype} {list(stored.shape)}" if isinstance(stored, Tensor) else type(stored)
+        came = (
+            f"{stored.dtype} {list(stored.shape)}" if isinstance(stored, Tensor) else type(stored)
+        )
         raise ValueError(f"{key} is {came}; use the int32 vector that state_dict() gave")
     if stored.is_meta:
         return

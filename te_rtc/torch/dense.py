@@ -33,7 +33,7 @@ def _rule(
     return training.Dense(recipe_of(recipe) if recipe else None, dtype, first, **options)
 
 
-_dense = CustomOperator("dense", _rule)
+_dense = CustomOperator("dense", _rule, "x", "weight0")
 
 
 def result_dtype(x: Tensor) -> torch.dtype:

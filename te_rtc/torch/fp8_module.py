@@ -84,7 +84,7 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
             transposed=self.transposed,
             recasts=self._is_sharded,
         )
-        if state is not None and self.training:
+        if state is not None and (self.training or torch.is_grad_enabled()):
             for i in range(self._products):
                 state.scales[f"input{i}"].amax.clamp_min_(results[f"input{i}_amax"])
         return (results["y"], results["stream"]) if "stream" in results else results["y"]

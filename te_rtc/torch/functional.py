@@ -11,13 +11,15 @@ from te_rtc.torch.dense import dense, recipe_literal, recipe_of
 from te_rtc.torch.operators import CustomOperator, dtype_name
 from te_rtc.training import DelayedScaling, Float8CurrentScaling, Recipe
 
-_activation = CustomOperator("activation", training.Activation)
-_attention = CustomOperator("attention", training.Attention)
-_gemm = CustomOperator("gemm", training.Gemm)
-_norm = CustomOperator("norm", training.Norm)
-_round_trip = CustomOperator("round_trip", lambda recipe: training.RoundTrip(recipe_of(recipe)))
-_softmax = CustomOperator("softmax", training.Softmax)
-_transpose = CustomOperator("transpose", training.Transpose)
+_activation = CustomOperator("activation", training.Activation, "x")
+_attention = CustomOperator("attention", training.Attention, "q")
+_gemm = CustomOperator("gemm", training.Gemm, "a", "b")
+_norm = CustomOperator("norm", training.Norm, "x", "gamma")
+_round_trip = CustomOperator(
+    "round_trip", lambda recipe: training.RoundTrip(recipe_of(recipe)), "x"
+)
+_softmax = CustomOperator("softmax", training.Softmax, "x")
+_transpose = CustomOperator("transpose", training.Transpose, "x")
 
 DEFAULT_RECIPE = Float8CurrentScaling()
 
@@ -146,7 +148,9 @@ def linear(
 ) -> Tensor:
     """x @ weight.T + bias, with all three products in FP8. Delayed scaling needs a `Linear`."""
     if isinstance(recipe, DelayedScaling):
-        raise ValueError("recipe is DelayedScaling, which has state; use a Linear, or another recipe")
+        raise ValueError(
+            "recipe is DelayedScaling, which has state; use a Linear, or another recipe"
+        )
     return dense(recipe_literal(recipe), {"x": x, "weight0": weight, "bias0": bias})["y"]
 
 

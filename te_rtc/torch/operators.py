@@ -6,9 +6,9 @@ with the rule's options and the tensors' names, so a compiled graph means the sa
 
 import ast
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,102 +18,79 @@ from te_rtc.core.operator import Operator
 from te_rtc.core.spec import Spec
 from te_rtc.interop import dispatch
 from te_rtc.interop.kind import Arrays, dtype_of
+from te_rtc.torch.passes import Direct, Request, differentiate, named, remember
 from te_rtc.training import Rule
 
 _SCHEMA = "(Tensor[] tensors, str request) -> Tensor[]"
 _LIBRARY = torch.library.Library("te_rtc", "DEF")
 
-
-@dataclass
-class _Request:
-    options: dict[str, Any]
-    rule: Rule
-    given: tuple[str, ...]  # the inputs, or the saved tensors
-    wanted: dict[str, str]  # the inputs that need a gradient, with their dtypes
-    results: tuple[str, ...]  # the forward pass returns them first; the backward takes theirs last
-    # Where each saved tensor or gradient is among the arguments and the returned tensors.
-    # An operator may not return its arguments, or one tensor twice. Every run fills this in.
-    places: dict[str, int] = field(default_factory=dict)
-
-    def place(self, named: Arrays, known: list[Tensor]) -> list[Tensor]:
-        """Those of `named` that are not among the `known` tensors."""
-        tensors, places = list(known), {id(tensor): i for i, tensor in enumerate(known)}
-        for tensor in named.values():
-            if places.setdefault(id(tensor), len(tensors)) == len(tensors):
-                tensors.append(tensor)
-        self.places = {name: places[id(tensor)] for name, tensor in named.items()}
-        return tensors[len(known) :]
+# An operator may not return its arguments, or one tensor twice. So each run notes here where its
+# saved tensors, or its gradients, are among the arguments and the returned tensors.
+_places: WeakKeyDictionary[Request, dict[str, int]] = WeakKeyDictionary()
 
 
 class CustomOperator:
     """torch.ops.te_rtc.<name> and <name>_backward, for the rules that `make(**options)` gives.
 
-    An input whose name ends in "amax" is raised in place by the backward pass's result of that name.
+    The first returns the results, and then what it saves. The second takes what was saved, and
+    then the results' gradients.
     """
 
-    def __init__(self, name: str, make: Callable[..., Rule]) -> None:
+    def __init__(self, name: str, make: Callable[..., Rule], *needed: str) -> None:
+        self._needed = needed  # the inputs that may not be None
         self._parse = lru_cache(maxsize=4096)(partial(_parse, make))
         self._forward = _define(name, self._run_forward)
         self._backward = _define(f"{name}_backward", self._run_backward)
         torch.library.register_autograd(
-            self._forward, self._differentiate, setup_context=self._save, lib=_LIBRARY
+            self._forward,
+            lambda ctx, grads: (differentiate(ctx, grads, self._call_backward), None),
+            setup_context=self._remember,
+            lib=_LIBRARY,
         )
 
     def __call__(
         self, options: dict[str, Any], inputs: Arrays, results: tuple[str, ...] = ("y",)
     ) -> Sequence[Tensor]:
-        """The results by these names. Inputs that are None are left out."""
-        given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
-        wanted = {}
+        """The results by these names. Optional inputs that are None are left out."""
+        given = {n: t for n, t in inputs.items() if t is not None or n in self._needed}
+        wanted, compiling = {}, torch.compiler.is_compiling()
         for name, tensor in given.items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} is of type {type(tensor).__name__}; use a torch.Tensor")
             if tensor.requires_grad and torch.is_grad_enabled():
                 wanted[name] = dtype_name(tensor.dtype)
-        if torch.compiler.is_compiling():
-            options = _specialized(options)
-        request = repr((options, tuple(given), wanted, results))
-        returned: list[Tensor] = self._forward(list(given.values()), request)
-        return returned[: len(results)]
+        text = repr(
+            (_specialized(options) if compiling else options, tuple(given), wanted, results)
+        )
+        tensors = list(given.values())
+        outputs: Sequence[Tensor]
+        if compiling or tensors[0].is_meta or torch._C._len_torch_dispatch_stack():
+            outputs = self._forward(tensors, text)
+        else:  # nothing is there to watch the operator
+            outputs = Direct.apply(self._parse(text), *tensors)
+        return outputs[: len(results)]
 
     def _run_forward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
         request = self._parse(text)
-        found, saved = request.rule.forward(_named(request.given, tensors), request.wanted)
-        results = [found[name] for name in request.results]
-        return results + request.place(saved if request.wanted else {}, tensors + results)
+        results, saved = request.forward(named(request.given, tensors))
+        return results + _place(request, saved, tensors + results)
 
     def _run_backward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
         request = self._parse(text)
-        count = len(request.given)
-        saved = _named(request.given, tensors[:count])
-        found = request.rule.backward(
-            saved, _named(request.results, tensors[count:]), request.wanted
-        )
-        used = {n: grad for n, grad in found.items() if n in request.wanted or n.endswith("amax")}
-        return request.place(used, tensors)
+        saved, grads = tensors[: len(request.given)], tensors[len(request.given) :]
+        found = request.backward(named(request.given, saved), named(request.results, grads))
+        return _place(request, found, tensors)
 
-    def _save(self, ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:
-        given, text = inputs
-        request, tensors = self._parse(text), [*given, *output]
-        ctx.request, ctx.saved_names = request, tuple(request.places)
-        ctx.save_for_backward(*(tensors[place] for place in request.places.values()))
-        ctx.amaxes = {n: t for n, t in _named(request.given, given).items() if n.endswith("amax")}
-        smooth = sum(not name.endswith("amax") for name in request.results)
-        ctx.mark_non_differentiable(*output[smooth:])
-        ctx.set_materialize_grads(False)
-        ctx.layouts = [(y.shape, y.dtype, y.device) for y in output[:smooth]]
+    def _remember(self, ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:
+        tensors, request = inputs[0], self._parse(inputs[1])
+        saved = _placed(request, [*tensors, *output])
+        remember(ctx, request, named(request.given, tensors), saved, output)
 
-    def _differentiate(self, ctx: Any, grads: list[Tensor | None]) -> tuple[list[Any], None]:
-        forward, tensors = ctx.request, list(ctx.saved_tensors)
-        for grad, (shape, dtype, device) in zip(grads, ctx.layouts, strict=False):
-            tensors.append(torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad)
-        results = forward.results[: len(ctx.layouts)]
-        text = repr((forward.options, ctx.saved_names, forward.wanted, results))
+    def _call_backward(self, forward: Request, saved: Arrays, grads: Arrays) -> Arrays:
+        text = repr((forward.options, tuple(saved), forward.wanted, tuple(grads), "backward"))
+        tensors = [*saved.values(), *grads.values()]
         tensors += self._backward(tensors, text)
-        found = {name: tensors[place] for name, place in self._parse(text).places.items()}
-        for name, amax in ctx.amaxes.items():
-            amax.clamp_min_(found.pop(name))
-        return [found.get(name) for name in forward.given], None
+        return _placed(self._parse(text), tensors)
 
 
 def dtype_name(dtype: Any) -> Any:
@@ -130,19 +107,30 @@ def _specialized(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
-def _named(names: tuple[str, ...], tensors: list[Tensor]) -> Arrays:
-    return dict(zip(names, tensors, strict=True))
-
-
-def _parse(make: Callable[..., Rule], text: str) -> _Request:
+def _parse(make: Callable[..., Rule], text: str) -> Request:
+    """A fifth item only keeps a backward request apart from a forward one with the same names."""
     try:
-        options, *names = ast.literal_eval(text)
+        options, given, wanted, results, *_ = ast.literal_eval(text)
     except (SyntaxError, ValueError):
         raise TypeError(
             f"the options are {text[1 : text.index('}, (') + 1]}; "
             "use only Python's own finite numbers, strings, booleans and None"
         ) from None
-    return _Request(options, make(**options), *names)
+    return Request(make(**options), options, given, wanted, results)
+
+
+def _place(request: Request, arrays: Arrays, known: list[Tensor]) -> list[Tensor]:
+    """Those of `arrays` that are not among the `known` tensors."""
+    tensors, places = list(known), {id(tensor): i for i, tensor in enumerate(known)}
+    for tensor in arrays.values():
+        if places.setdefault(id(tensor), len(tensors)) == len(tensors):
+            tensors.append(tensor)
+    _places[request] = {name: places[id(tensor)] for name, tensor in arrays.items()}
+    return tensors[len(known) :]
+
+
+def _placed(request: Request, tensors: list[Tensor]) -> Arrays:
+    return {name: tensors[place] for name, place in _places[request].items()}
 
 
 def _define(name: str, run: Callable[[list[Tensor], str], list[Tensor]]) -> Any:

@@ -9,6 +9,7 @@ from te_rtc.array.activation import activation, activation_bwd
 from te_rtc.array.cast import quantize, quantize_dbias
 from te_rtc.array.gemm import gemm
 from te_rtc.core.quantizers import Array, Layout, Quantized, Quantizer
+from te_rtc.core.spec import Shape
 from te_rtc.interop.kind import Arrays
 from te_rtc.training.recipes import DelayedScaling, Recipe, Role, require_recipe
 from te_rtc.training.rules import Norm, Pass, Wanted, sum_rows
@@ -76,6 +77,7 @@ class Dense:
         results: Arrays = {}
         saved: Arrays = {}
         x, how = inputs["x"], self._input_quantizer(0, inputs, wanted)
+        self._require_features(tuple(x.shape), tuple(inputs["weight0"].shape))
         if self.norm:
             results, kept = self.norm.forward(inputs, wanted, how)
             x, saved = results.pop("y"), kept if self.passes_back(0, wanted) else {}
@@ -111,6 +113,12 @@ class Dense:
             return found | self.norm.backward(saved, grads | {"y": dx}, wanted)
         return found | {"x": dx}
 
+    def _require_features(self, x: Shape, weight: Shape) -> None:
+        if len(weight) != 2:
+            raise ValueError(f"weight has shape {weight}; use a matrix")
+        if x[-1:] != (features := weight[not self.transposed],):
+            raise ValueError(f"x has shape {x}; the weight needs one that ends in {features}")
+
     def _input_quantizer(self, i: int, inputs: Arrays, wanted: Wanted) -> Quantizer | None:
         layout, scale = _layout(True, f"weight{i}" in wanted), inputs.get(f"input{i}_scale")
         return self.recipe.quantizer("input", layout, scale) if self.recipe else None
@@ -137,7 +145,9 @@ class Dense:
         """Adds the amax to `results`, and what `_gradients` needs to `saved`."""
         casts, passes_back = inputs, self.passes_back(i, wanted)
         if f"forward_weight{i}.data" not in inputs:
-            casts = self.cast_weight(i, inputs[f"weight{i}"], True, passes_back and not self.recasts)
+            casts = self.cast_weight(
+                i, inputs[f"weight{i}"], True, passes_back and not self.recasts
+            )
         if passes_back and self.recasts:
             saved[f"weight{i}"] = inputs[f"weight{i}"]
         elif passes_back:

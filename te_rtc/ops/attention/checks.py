@@ -45,7 +45,7 @@ def _check_part(layout: str, part: Part, args: Specs) -> Heads:
 
 
 def _require_addressable(name: str, spec: Spec) -> None:
-    if max(spec.shape, default=0) > MAX_TOKENS:
+    if any(extent > MAX_TOKENS for extent in spec.shape):
         raise ValueError(f"{name} has shape {spec.shape}; use at most {MAX_TOKENS} along an axis")
 
 

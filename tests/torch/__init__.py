@@ -1,0 +1,1 @@
+"""te_rtc.torch: the custom operators, the layers and `convert`."""
