@@ -57,6 +57,24 @@ def _widened_gemm(put):
     return te.gemm(a, a, trans_b=True)
 
 
+def _block_gemm(how, rows):
+    def sample(put):
+        a, b = (te.quantize(put(normal(count, 160)), how) for count in (rows, 48))
+        return te.gemm(a, b, trans_b=True)
+
+    return sample
+
+
+def _fp8_result_gemm(put):
+    a = put(normal(48, 64, dtype=E4M3))
+    return te.gemm(a, a, trans_b=True, quantize=_delayed(put))
+
+
+def _weight_gradient(put):
+    dy = te.quantize(put(normal(64, 48)), te.MXFP8(layout="colwise", scales="swizzled"))
+    return te.gemm(dy, dy, trans_a=True, dbias="a")
+
+
 def _norm(name, shape, quantizer=None, residual=False, dtype=ml_dtypes.bfloat16):
     def sample(put):
         x, gamma = put(normal(*shape, dtype=dtype)), put(normal(shape[-1], dtype=dtype))
@@ -131,6 +149,10 @@ SAMPLES = {
     "swiglu backward": _backward("swiglu", te.MXFP8(layout="both"), *ALIGNED),
     "clamped_swiglu backward": _backward("clamped_swiglu", te.Current(layout="both"), *RAGGED),
     "widened gemm": _widened_gemm,
+    "gemm of ragged squares": _block_gemm(te.Block((128, 128)), 50),
+    "gemm of logical mxfp8": _block_gemm(te.MXFP8(), 64),
+    "gemm to fp8": _fp8_result_gemm,
+    "gemm with dbias": _weight_gradient,
     **_row_samples(),
     "layernorm float32 residual": _norm("layernorm", ALIGNED, residual=True, dtype=np.float32),
     "layernorm delayed": _norm("layernorm", ALIGNED, _both),

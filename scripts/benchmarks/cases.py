@@ -13,6 +13,7 @@ PEER_TITLES = {
     "liger": "Liger",
     "torch": "PyTorch",
     "bf16": "BF16",
+    "first": "First algorithm",
     "flash": "Flash",
     "baseline": "Baseline",
 }
@@ -121,6 +122,10 @@ FAMILIES = {
             "layer_current": (LAYER,),
             "llama_current": (LLAMA, "2x2048x2048"),
         },
+    ),
+    # Last, because later rows in the same process would run the algorithms that these choose.
+    "gemm_tuned": Family(
+        {"fp8_fast_tuned": 0, "block_tuned": 0}, ("first",), ("8192x8192x8192", "16384x4096x4096")
     ),
 }
 

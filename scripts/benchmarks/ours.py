@@ -8,10 +8,14 @@ To tune a kernel, in a process of your own:
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import Literal
 
 import te_rtc as te
 from scripts.yardstick import timing
 from scripts.yardstick.inputs import Call, Inputs, rotation
+from te_rtc.core.quantizers import Quantizer
+
+TUNED = "_tuned"
 
 
 def te_rtc_case(case: str, data: Inputs) -> Call | None:
@@ -20,6 +24,10 @@ def te_rtc_case(case: str, data: Inputs) -> Call | None:
     def gemm(*, split: bool) -> Call:
         a, b = te.Quantized(data.a, data.scale), te.Quantized(data.b, data.scale)
         return partial(te.gemm, a, b, trans_b=True, dtype="bfloat16", split_accumulator=split)
+
+    def scaled(a_how: Quantizer, b_how: Quantizer) -> Call:
+        a, b = map(te.quantize, data.factors, (a_how, b_how))
+        return partial(te.gemm, a, b, trans_b=True)
 
     def heads() -> object:
         return data.x.view(-1, data.n, data.n)
@@ -61,8 +69,18 @@ def te_rtc_case(case: str, data: Inputs) -> Call | None:
         "softmax_bwd": lambda: partial(te.softmax_bwd, data.dy, data.x, scale=0.125),
         "fp8_fast": lambda: gemm(split=False),
         "fp8_split": lambda: gemm(split=True),
+        "block": lambda: scaled(te.Block(scales="padded"), te.Block((128, 128), scales="padded")),
+        "mxfp8": lambda: scaled(te.MXFP8(scales="swizzled"), te.MXFP8(scales="swizzled")),
     }
+    if case.endswith(TUNED):
+        return with_algorithm("fastest", case, data)
     return cases[case]() if case in cases else None
+
+
+def with_algorithm(which: Literal["fastest", "first"], case: str, data: Inputs) -> Call | None:
+    """A product's case, with or without the suffix TUNED, under te.gemm_algorithm."""
+    call = te_rtc_case(case.removesuffix(TUNED), data)
+    return call and te.gemm_algorithm(which)(call)
 
 
 _rotation = lru_cache(maxsize=4)(rotation)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from scripts.benchmarks.ours import with_algorithm
 from scripts.yardstick import te_c
 from scripts.yardstick.compile_peer import compile_case
 from scripts.yardstick.inputs import BF16, Call, Inputs, Side
@@ -48,6 +49,7 @@ PEERS: dict[str, Side] = {
     "liger": liger_case,
     "torch": torch_case,
     "bf16": bf16_case,
+    "first": partial(with_algorithm, "first"),
 }
 
 

@@ -380,8 +380,12 @@ def test_a_graph_replays_with_new_data_and_scales(torch, warm, fp8):
 @pytest.mark.gpu
 @pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
 @pytest.mark.parametrize("late", ["a", "b", "bias"])
-@pytest.mark.parametrize(("m", "n", "k"), [(16, 16, 32), (4096, 2048, 4096)], ids=["tiny", "large"])
-def test_waits_for_the_kernel_before_it(torch, m, n, k, late, captured):
+@pytest.mark.parametrize(
+    ("m", "n", "k", "how"),
+    [(16, 16, 32, te.Current()), (4096, 2048, 4096, te.Current()), (1024, 1024, 1024, te.Block())],
+    ids=["tiny", "large", "block"],
+)
+def test_waits_for_the_kernel_before_it(torch, m, n, k, how, late, captured):
     """Our kernels let the next one start early, so cuBLASLt must wait before it reads a scale or
     a bias. Nothing here needs a copy, which would come between the two."""
     generator, count = torch.Generator("cuda").manual_seed(0), 12
@@ -391,7 +395,7 @@ def test_waits_for_the_kernel_before_it(torch, m, n, k, late, captured):
         return torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16)
 
     def produce(name, x):
-        return te.activation(x, "relu") if name == "bias" else te.quantize(x, te.Current())
+        return te.activation(x, "relu") if name == "bias" else te.quantize(x, how)
 
     early = {name: produce(name, normal(shape)) for name, shape in shapes.items()}
     if late != "bias":

@@ -54,15 +54,11 @@ def product(backend, kind, n=N, k=K):
     return (moved(backend, a), moved(backend, b)), wide(a) @ wide(b).T
 
 
-def writable(backend):
-    if backend.library == "jax":
-        pytest.skip("JAX arrays cannot be written to")
-
-
 @pytest.mark.parametrize("kind", ["bfloat16", "e4m3", "e5m2", "block"])
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_accumulate_adds_to_out(backend, kind, dtype):
-    writable(backend)
+    if not backend.mutable:
+        pytest.skip("JAX arrays cannot be written to")
     (operands, exact), before = product(backend, kind), integers(M, N, dtype=dtype)
     out = backend.put(before)
     assert te.gemm(*operands, trans_b=True, out=out, accumulate=True) is out

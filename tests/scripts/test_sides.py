@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 from scripts.benchmarks import attention  # noqa: E402
 from scripts.benchmarks.ours import te_rtc_case  # noqa: E402
 from scripts.yardstick import compile_peer, inputs  # noqa: E402
+from scripts.yardstick.peers import PEERS  # noqa: E402
 
 
 @pytest.fixture
@@ -37,6 +38,13 @@ def test_te_rtc_and_the_compiled_formula_agree(case, data):
     for mine, other in zip(ours, theirs, strict=True):
         assert mine.dtype == other.dtype
         assert (mine.float().flatten() == other.float().flatten()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("case", [*FAMILIES["gemm_scaled"].cases, "block_tuned"])
+def test_block_scaled_products_agree_with_bf16(case, data):
+    factors = inputs.Inputs("64x48x256")
+    ours, theirs = (side(case, factors)().float() for side in (te_rtc_case, PEERS["bf16"]))
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
 @pytest.mark.parametrize("case", FAMILIES["attention"].cases)

@@ -65,7 +65,7 @@ def _for_transposed(job: TileJob) -> Tuning:
 def _for_rowwise(job: TileJob) -> Tuning:
     if job.colwise:
         return Tuning(32, 256, 8)
-    if job.rowwise is None:  # amax alone
+    if job.rowwise is None and not job.dbias:  # amax alone
         return Tuning(256, 64, 16, strip_rows=512, registers=48)
     if job.values.inputs[0].dtype.size == 1:
         return Tuning(16, 256, 4, stages=0)
