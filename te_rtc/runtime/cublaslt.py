@@ -189,7 +189,7 @@ def bind(step: Matmul, ordinal: int, slots: Mapping[str, int]) -> Callable[[list
     def time(addresses: list[int], d: int, stream: int) -> None:
         """On the call's own data. Only a d that is added to would be spoilt by repetition."""
         with driver.relaxed_capture(), ExitStack() as stack:
-            if step.accumulate or step.alpha:
+            if step.accumulate:
                 nbytes = step.batch * step.m * step.n * step.dtype.size
                 d = stack.enter_context(stopwatch.spare_memory(nbytes, stream))
             choice.time(partial(enqueue, addresses, d), stream)

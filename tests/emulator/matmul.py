@@ -71,7 +71,6 @@ def _broken_rules(step, capability):
     rules = {
         "no kernel has these types": (a.dtype, b.dtype, step.dtype) in TYPES,
         "a size is zero": min(step.m, step.n, step.k, step.batch) > 0,
-        "beta is in device memory too": not (step.alpha and step.accumulate),
         "only an FP8 result has a scale and an amax": step.dtype in FP8
         or not (step.d_scale or step.amax),
         "an FP8 result cannot be added to": not (step.dtype in FP8 and step.accumulate),
@@ -139,6 +138,7 @@ def run_matmul(step, addresses, capability=90, check_bounds=lambda pointer, nbyt
     alpha, beta = 1.0, float(step.accumulate)
     if step.alpha:
         alpha, beta = (at(step.alpha + offset, float32).item() for offset in (0, BETA_OFFSET))
+        require(beta == step.accumulate, "beta in device memory is not the step's")
     with np.errstate(all="ignore"):
         pairs = [(load(step.a, step.m, i), load(step.b, step.n, i)) for i in range(step.batch)]
         z = alpha * np.concatenate([a @ b.T for a, b in pairs])

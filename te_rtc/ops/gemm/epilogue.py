@@ -72,9 +72,8 @@ class Finish:
             _, slope = GELU.at(args["gelu_input"].astype(np.float64), Options())
             values = values.astype(np.float64) * slope
         if operand := self._summed:
-            results["dbias"] = (
-                operand.values(args).sum(-1).reshape(operand.kept).astype(self.dtype.numpy)
-            )
+            total = operand.values(args).sum(-1).reshape(operand.kept)
+            results["dbias"] = total.astype(self.dtype.numpy)
         return {**self._sinks.reference(values, args), **results}
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:

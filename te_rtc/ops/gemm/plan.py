@@ -155,7 +155,7 @@ class Product:
             workspace.pointer,
             workspace_bytes,
             bias=stage.row("bias", taken, n) if fused_bias else None,
-            accumulate=accumulate and not scaled,
+            accumulate=accumulate,
             alpha=stage.alpha(a, b, accumulate) if scaled else None,
             fast_accumulation=self.fast_accumulation and fp8 and not a.block,
             batch=count,
