@@ -1,5 +1,6 @@
 """The GPT of torch_gpt.py in JAX, with its blocks in plain BF16 or from te_rtc.jax."""
 
+import os
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -99,6 +100,7 @@ def adamw(weights: Tree, moments: Tree, grads: Tree, count: Array, rate: Array) 
 
 def train(run: str, size: Size, device: str) -> float:
     """The held-out loss at the end. `run` is BASELINE, or the name of a recipe."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the runs share the GPU
     recipe = None if run == BASELINE else getattr(tej, run)()
     block = partial(fp8_block, recipe, size.heads) if recipe else partial(plain_block, size.heads)
 

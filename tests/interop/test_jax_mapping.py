@@ -8,7 +8,7 @@ from tests.interop.calls import CALLS
 from tests.interop.cases import assert_same, normal
 
 jax = pytest.importorskip("jax")
-pytestmark = pytest.mark.usefixtures("jax_on_cpu")
+on_cpu = pytest.mark.usefixtures("jax_on_cpu")
 
 
 def stacked(trees, axis=0):
@@ -34,6 +34,7 @@ def assert_trees_same(got, want):
         "gemm-batches",
     ],
 )
+@on_cpu
 def test_mapping_all_arguments_or_the_first(name):
     case = CALLS[name]
     examples = [case.arguments(seed) for seed in range(2)]
@@ -48,12 +49,14 @@ def test_mapping_all_arguments_or_the_first(name):
     assert_trees_same(got[1], stacked([case.function(x, *shared) for x, *_ in examples]))
 
 
+@on_cpu
 def test_nested_maps_over_different_arguments():
     x, gamma = normal(3, 16), normal(2, 16, seed=1)
     got = jax.vmap(jax.vmap(te.rmsnorm, (0, None)), (None, 0))(x, gamma)
     assert_trees_same(got, stacked([te.rmsnorm(x, each) for each in gamma]))
 
 
+@on_cpu
 def test_no_examples():
     q = jax.vmap(lambda x: te.quantize(x, te.Current()))(normal(0, 4, 16))
     assert (q.data.shape, q.amax.shape) == ((0, 4, 16), (0, 1))
@@ -62,12 +65,13 @@ def test_no_examples():
 @pytest.mark.parametrize(
     ("how", "loops"), [(None, False), (te.MXFP8(), False), (te.Current(), True)], ids=repr
 )
+@on_cpu
 def test_only_results_of_the_whole_tensor_need_a_loop(how, loops):
     mapped = jax.vmap(jax.vmap(lambda x: te.activation(x, "gelu", quantize=how)))
     assert ("while" in jax.jit(mapped).lower(normal(2, 3, 4, 32)).as_text()) == loops
 
 
-def test_a_loop_keeps_the_smallest_scale():
+def test_a_loop_keeps_the_smallest_scale(platform):
     """It is subnormal in float32, through which XLA may move it."""
     x = np.zeros((2, 5, 32), np.float32)
     how = te.MXFP8(layout="both", scales="padded")

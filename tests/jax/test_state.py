@@ -102,12 +102,11 @@ def test_scales_stay_finite(value):
 
 
 def test_each_of_a_stack_has_its_own(platform):
-    """Also on the GPU."""
     weights = np.stack([[WEIGHT] * 2] * 2)
     losses = jax.vmap(jax.vmap(loss_of))
     x, dy = X.reshape(2, 2, 2, 16), DY.reshape(2, 2, 2, 8)
     grad = jax.grad(lambda state: losses(state, x, dy, weights).sum())
-    with jax.default_device(platform.device):
+    with jax.default_device(platform.device):  # rather than this module's CPU
         state = tej.init_state(DELAYED, weights)
         state = jax.jit(lambda state: tej.update_state(DELAYED, state, grad(state)))(state)
     for scale, values, largest in zip(parts(state, "scale"), (x, dy), (448, 57344), strict=True):
