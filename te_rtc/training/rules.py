@@ -157,10 +157,12 @@ class Gemm:
 
     def forward(self, inputs: Arrays, wanted: Wanted) -> Pass:
         a, b = inputs["a"], inputs["b"]
-        if wanted and (a.ndim < 2 or b.ndim < 2 or (self.trans_b and b.ndim > 2)):
+        if wanted and (
+            a.ndim < 2 or b.ndim < 2 or (b.ndim > 2 and (self.trans_b or not self.trans_a))
+        ):
             raise ValueError(
                 f"a has shape {tuple(a.shape)} and b has {tuple(b.shape)}; for gradients, give "
-                "each two axes or more, and a transposed b exactly two"
+                "each two axes or more, and b exactly two unless a alone is transposed"
             )
         return {"y": gemm(**inputs, **vars(self))}, {"a": a, "b": b}
 
