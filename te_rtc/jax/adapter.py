@@ -22,15 +22,12 @@ def apply(rule: Rule, **arrays: Array | None) -> Arrays:
     types = {name: jax.typeof(x) for name, x in inputs.items()}
     wanted = {n: each.dtype for n, each in types.items() if jnp.issubdtype(each.dtype, jnp.inexact)}
 
-    @jax.custom_vjp
-    def function(inputs: Arrays) -> Arrays:
-        return rule.forward(inputs, {})[0]
-
     def backward(saved: Arrays, grads: Arrays) -> tuple[Arrays]:
         saved, grads = jax.tree.map(jnp.asarray, (saved, grads))  # constants come as NumPy's
         found = rule.backward(saved, grads, wanted)
         return ({n: _typed(found[n], types[n]) if n in found else None for n in types},)
 
+    function = jax.custom_vjp(lambda inputs: rule.forward(inputs, {})[0])
     function.defvjp(lambda inputs: rule.forward(inputs, wanted), backward)
     results: Arrays = function(inputs)
     return results

@@ -110,6 +110,13 @@ class TestOnTheCpu:
         with pytest.raises(TypeError, match="x is a list; use a JAX array"):
             tej.softmax([1.0])
 
+    def test_gradients_of_batches_and_accumulation_are_refused(self):
+        a = jnp.ones((2, 4, 4))
+        with pytest.raises(ValueError, match="for gradients"):
+            jax.grad(lambda b: tej.gemm(a, b).sum())(a)
+        with pytest.raises(TypeError, match="JAX arrays cannot be written to"):
+            te.gemm(a, a, out=a, accumulate=True)
+
     def test_second_derivatives_are_refused(self):
         with pytest.raises(NotImplementedError, match="cannot differentiate"):
             jax.grad(jax.grad(lambda x: tej.activation(x, "gelu")))(jnp.float32(1))

@@ -21,5 +21,6 @@ def pruned(operator: Any, read: Set[str]) -> Any:
     if isinstance(operator, Quantize | NormForward | activation.Forward | activation.Backward):
         how = operator.recipe
         if how and how.layout == "both" and read.isdisjoint(("colwise_data", "colwise_scale_inv")):
-            return replace(operator, recipe=recipe(**vars(how) | {"layout": "rowwise"}))
+            options: dict[str, Any] = vars(how) | {"layout": "rowwise"}
+            return replace(operator, recipe=recipe(**options))
     return operator
