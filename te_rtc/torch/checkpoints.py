@@ -1,8 +1,7 @@
 """The stored form of a layer's FP8 state, and its check before a load changes anything.
 
-It is one int32 vector, so that casting a checkpoint's floats cannot round it. Its first word is the
-version. In version 1 the number of scales and the history's length follow, and then the float32
-bits of each scale, its amax and its history, in the order input0, gradient0, input1, gradient1.
+It is one int32 vector, so that casting a checkpoint's floats cannot round it. docs/torch.md has the
+format, whose first word is its version.
 """
 
 from collections.abc import Mapping

@@ -1,5 +1,6 @@
 """The custom operator of the FP8 layers, and the dtype that they compute in."""
 
+from dataclasses import fields
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +18,8 @@ def recipe_literal(recipe: training.Recipe | None) -> RecipeLiteral | None:
     require_recipe(recipe)
     if recipe is None:
         return None
-    return type(recipe).__name__, {**vars(recipe), "fp8_format": recipe.fp8_format.value}
+    options = {field.name: getattr(recipe, field.name) for field in fields(recipe)}
+    return type(recipe).__name__, options | {"fp8_format": recipe.fp8_format.value}
 
 
 def recipe_of(literal: RecipeLiteral) -> training.Recipe:

@@ -63,12 +63,11 @@ class CustomOperator:
             (_specialized(options) if compiling else options, tuple(given), wanted, results)
         )
         tensors = list(given.values())
-        outputs: Sequence[Tensor]
         if compiling or tensors[0].is_meta or torch._C._len_torch_dispatch_stack():
             outputs = self._forward(tensors, text)
         else:  # nothing is there to watch the operator
             outputs = Direct.apply(self._parse(text), *tensors)
-        return outputs[: len(results)]
+        return list(outputs[: len(results)])
 
     def _run_forward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
         request = self._parse(text)

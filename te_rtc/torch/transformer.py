@@ -57,7 +57,8 @@ class TransformerLayer(nn.Module):  # type: ignore[misc]
     """x += dropout(attention(norm(x))), and then x += dropout(mlp(norm(x))).
 
     Its parts are self_attention.layernorm_qkv, self_attention.proj and layernorm_mlp. The first has
-    query_weight, key_weight and value_weight, or with `fuse_qkv_params` one weight, which is faster.
+    query_weight, key_weight and value_weight, or with `fuse_qkv_params` one weight, which saves a
+    copy.
     """
 
     def __init__(

@@ -26,10 +26,12 @@ def small_model(recipe):
     )
 
 
-def batch(seed, tokens=24):
-    generator = torch.Generator("cpu").manual_seed(seed)
-    x = torch.randn(tokens, WIDTH, generator=generator, device="cpu") * (1 + seed % 3)
-    return x.to(torch.get_default_device())
+def _normal(shape, seed):
+    return torch.randn(shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
+
+
+def batch(step):
+    return _normal((24, WIDTH), 100 + step).to(torch.get_default_device()) * (1 + step % 3)
 
 
 def loss(model, x):
@@ -46,7 +48,7 @@ def train(model, optimizer, steps):
 def passes(function, *leaves):
     """The result, and each leaf's gradient under a fixed one of the result."""
     y = function()
-    dy = torch.arange(y.numel(), device=y.device).sin().bfloat16().to(y.dtype).view(y.shape)
+    dy = _normal(y.shape, 99).bfloat16().to(y)
     return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
 
 

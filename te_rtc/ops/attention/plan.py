@@ -99,7 +99,7 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
         batch, heads, queries, keys = problem.bias.shape
         blocks = batch * heads * ceil_div(queries, own.query_tile) * ceil_div(keys, own.key_tile)
         inputs = _inputs(own, False, q, k, v, do)
-        results = Pointer("dbias"), *map(i32, problem.bias.shape)
+        results: tuple[Argument, ...] = Pointer("dbias"), *map(i32, problem.bias.shape)
         plan += _launch("dbias", own, blocks, (inputs, sums, by_queries, arguments[-1], *results))
     return plan
 
