@@ -1,4 +1,4 @@
-"""Train a small GPT in PyTorch under BF16 and under each FP8 recipe, and compare the losses.
+"""Train a small GPT under BF16 and under each FP8 recipe, and compare the losses.
 
 Every run has the same first weights and the same batches, and a process of its own. The exit
 status is 1 if a run failed, or if its loss is over 1% from that of BF16.
@@ -20,6 +20,7 @@ RECIPES = "DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.convergence", description=__doc__)
     add = parser.add_argument
+    add("--framework", choices=("torch", "jax"), default="torch", help="default: torch")
     add("--tiny", action="store_true", help="a few steps of a tiny model, on the CPU")
     add("--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
     add("--timeout", type=float, default=120, help="seconds for all the runs (default: 120)")
@@ -32,7 +33,8 @@ def main() -> int:
         sys.exit("The full size needs an NVIDIA GPU, and there is none. Try --tiny.")
     print(f"{size}, on {device}", flush=True)
     start, losses = time.monotonic(), dict.fromkeys((report.BASELINE, *args.recipes), math.nan)
-    for event in isolated({run: partial(work, run, size, device) for run in losses}, args.timeout):
+    runs = {run: partial(work, args.framework, run, size, device) for run in losses}
+    for event in isolated(runs, args.timeout):
         if isinstance(event, Failure):
             print(f"FAILED {event.name}: {event.reason}", flush=True)
         else:
