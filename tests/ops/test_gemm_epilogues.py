@@ -62,7 +62,10 @@ def test_accumulate_adds_to_out(backend, kind, dtype):
     (operands, exact), before = product(backend, kind), integers(M, N, dtype=dtype)
     out = backend.put(before)
     assert te.gemm(*operands, trans_b=True, out=out, accumulate=True) is out
-    assert_rounded(backend, out, wide(before) + exact, dtype)
+    # Hopper's kernels for block scales round the product before they add it.
+    rounds_twice = kind == "block" and backend.on_gpu and backend.capability == 90
+    added = wide(exact.astype(dtype)) if rounds_twice else exact
+    assert_rounded(backend, out, wide(before) + added, dtype)
     te.gemm(*operands, trans_b=True, out=out)
     assert_rounded(backend, out, exact, dtype)
 

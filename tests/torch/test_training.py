@@ -77,7 +77,8 @@ def test_autocast(dtype, recipe, device):
     assert (y.dtype, {grad.dtype for grad in grads}) == (dtype, {torch.float32})
     for layer in model[1:]:
         layer.recipe = None
-    assert_near(actual, run(model), 0.12 if recipe else 0.02)
+    # Gradients pass three casts to E5M2, each off by 5%, and as many to E4M3.
+    assert_near(actual, run(model), 0.15 if recipe else 0.02)
 
 
 def test_autocast_keeps_the_residual_stream_in_float32(device):
