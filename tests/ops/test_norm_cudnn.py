@@ -39,7 +39,7 @@ everywhere, on_kernels = on(*REFERENCES, emulated(90), *GPUS), on(emulated(90), 
 both_norms = pytest.mark.parametrize("centers", [True, False], ids=["layernorm", "rmsnorm"])
 
 
-def run_stand_in(step, addresses):
+def run_stand_in(step, addresses, *_):
     problem = step.problem
     rows, cols = problem.rows, problem.cols
     assert rows > 0
@@ -74,7 +74,6 @@ def where(request, monkeypatch):
             pytest.skip(reason)
         if not find_spec("cudnn"):
             pytest.skip("the cuDNN front end is not installed")
-    monkeypatch.setattr(machine, "_require_operands", lambda step, memory: None)
     monkeypatch.setattr(machine, "run_matmul", run_stand_in)
     return backend
 
