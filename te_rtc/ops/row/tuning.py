@@ -26,10 +26,8 @@ def choose(gpu: Gpu, job: RowJob) -> Tuning:
     """The winners of scripts/tuning on an H100 and an H200, for 16-bit rows."""
     narrow = job.cols <= 2048
     if job.kernel == "norm_backward":
-        # Each block or cluster leaves a partial row of sums. Up to 4096, it pays to have fewer.
-        lanes = 64 if not narrow and job.cols <= 4096 else 512
         threads, stages = (256, 2) if narrow else (128, 3)
-        tuning = Tuning(16, threads, most_lanes=lanes, registers=128, stages=stages)
+        tuning = Tuning(16, threads, most_lanes=512, registers=128, stages=stages)
     elif job.kernel == "softmax_backward" or len(job.inputs) > 1:
         tuning = Tuning(16 if job.cols <= 65536 else 32)
     elif job.kernel == "softmax_forward":
