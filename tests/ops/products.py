@@ -66,6 +66,13 @@ def assert_rounded(backend, d, exact, dtype=BF16):
     assert_array_equal(wide(d), wide(exact.astype(dtype)))
 
 
+def assert_rounded_sum(backend, d, product, addend, dtype=BF16):
+    """Some of cuBLASLt's kernels round the product first. All of `d` must follow one of the two."""
+    twice = wide(product.astype(dtype)) + addend
+    rounds_twice = backend.on_gpu and np.array_equal(backend.get(d), twice.astype(dtype))
+    assert_rounded(backend, d, twice if rounds_twice else product + addend, dtype)
+
+
 def planned(capability, *operands, **options):
     """The steps of te.gemm on such host arrays, and the Matmul among them."""
     steps = rehearse(lambda: te.gemm(*operands, **options)).plan(ARCHITECTURES[capability]).steps

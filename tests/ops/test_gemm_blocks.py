@@ -16,6 +16,7 @@ from tests.ops.products import (
     F16,
     F32,
     assert_rounded,
+    assert_rounded_sum,
     in_blocks,
     integers,
     moved,
@@ -48,8 +49,8 @@ def check(backend, a, b, *, trans_a=False, trans_b=False, bias=None, result=BF16
     exact = (wide(a).T if trans_a else wide(a)) @ (wide(b).T if trans_b else wide(b))
     operands = moved(backend, a), moved(backend, b)
     d = te.gemm(*operands, trans_a=trans_a, trans_b=trans_b, bias=backend.put(bias), **options)
-    exact += 0 if bias is None else wide(bias)
-    assert_rounded(backend, d, exact, np.dtype(options.get("dtype", result)))
+    addend = 0 if bias is None else wide(bias)
+    assert_rounded_sum(backend, d, exact, addend, np.dtype(options.get("dtype", result)))
 
 
 @pytest.mark.every_arch

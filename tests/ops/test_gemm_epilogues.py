@@ -22,6 +22,7 @@ from tests.ops.products import (
     F16,
     F32,
     assert_rounded,
+    assert_rounded_sum,
     in_blocks,
     integers,
     moved,
@@ -62,10 +63,7 @@ def test_accumulate_adds_to_out(backend, kind, dtype):
     (operands, exact), before = product(backend, kind), integers(M, N, dtype=dtype)
     out = backend.put(before)
     assert te.gemm(*operands, trans_b=True, out=out, accumulate=True) is out
-    # Hopper's kernels for block scales round the product before they add it.
-    rounds_twice = kind == "block" and backend.on_gpu and backend.capability == 90
-    added = wide(exact.astype(dtype)) if rounds_twice else exact
-    assert_rounded(backend, out, wide(before) + added, dtype)
+    assert_rounded_sum(backend, out, exact, wide(before), dtype)
     te.gemm(*operands, trans_b=True, out=out)
     assert_rounded(backend, out, exact, dtype)
 
