@@ -24,26 +24,27 @@ class Tuning:
 
 def choose(gpu: Gpu, job: RowJob) -> Tuning:
     """The winners of scripts/tuning on an H100 and an H200, for 16-bit rows."""
-    narrow = job.cols <= 2048
+    narrow, hopper = job.cols <= 2048, gpu.capability == 90
     if job.kernel == "norm_backward":
         threads, stages = (256, 2) if narrow else (128, 3)
         tuning = Tuning(16, threads, most_lanes=512, registers=128, stages=stages)
     elif job.kernel == "softmax_backward" or len(job.inputs) > 1:
         tuning = Tuning(16 if job.cols <= 65536 else 32)
     elif job.kernel == "softmax_forward":
-        # A causal row loads half as much, so it takes more rows in flight to fill the bus.
-        tuning = Tuning(
-            registers=48 if job.causal and gpu.capability == 90 and job.cols > 4096 else 64
-        )
+        tuning = Tuning()
+        if hopper and job.causal and job.cols > 4096:
+            # A causal row loads half as much, so it takes more rows in flight to fill the bus.
+            tuning = Tuning(registers=48)
+        elif hopper and job.vector == 8 and 4096 < job.cols <= 6144:
+            tuning = Tuning(48)  # twice the threads would each have too little to load
     elif job.cols > 20480:
         tuning = Tuning(40, turns=2)  # a cluster is slow to start
     elif any(matrix.dtype.size == 1 for matrix in job.others):
         # An FP8 result leaves the least time for each element, and has an amax to publish.
-        tuning = (
-            Tuning(32, 512)
-            if narrow
-            else Tuning(64, 256, registers=80 if gpu.capability < 100 else 128)
-        )
+        registers = 80 if gpu.capability < 100 else 128
+        if hopper and job.cols > 8192 and job.least_width == 1:
+            registers = 64  # for a fourth row on each SM. Block scales would spill.
+        tuning = Tuning(32, 512) if narrow else Tuning(64, 256, registers=registers)
     else:
         tuning = Tuning(40, most_lanes=512)  # 40, so that widths like 5120 fill their threads
     if job.vector == 4:
