@@ -80,7 +80,9 @@ def check_forward(backend, norm, x, gamma, beta, residual=None, dtype=None, sm_m
         assert_same(actual["summed"], x)
     exact = statistics(norm, x, options.get("eps", 1e-5))
     assert list(actual) == ["y", *exact, *["summed"] * (residual is not None)]
-    assert_near(actual["rstd"], exact["rstd"], exact["rstd"], "float32")
+    # The threads of a streamed row are no more for a longer one, so each one's sum grows with it.
+    length = max(1, x.shape[-1] / 2**18)
+    assert_near(actual["rstd"], exact["rstd"], length * exact["rstd"], "float32")
     if "mean" in exact:
         assert_near(actual["mean"], exact["mean"], abs(x.astype("float64")).mean(-1), "float32")
     y = formula(norm, *(tensor(each).double() for each in (x, gamma, beta)), **options).numpy()

@@ -41,6 +41,11 @@ def test_forward_at_every_width(backend, norm, chunks):
         check_forward(backend, norm, *inputs(few_rows(cols), cols))
 
 
+def test_the_longest_sums_of_squares(kernel_backend):
+    cols = WIDTHS["scalar"][-1]
+    check_forward(kernel_backend, "rmsnorm", *inputs(few_rows(cols), cols))
+
+
 @each_norm
 @each_chunk
 def test_backward_at_every_width(backend, norm, chunks):
