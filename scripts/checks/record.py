@@ -58,7 +58,7 @@ def _tested(cards: list[Card], capability: int) -> str:
             if count := passed(card["tests"], capability):
                 return f"{how} {card['gpu']}: {count} tests pass"
             if tally["failed"]:
-                return f"{how} {card['gpu']}: {tally['failed']} tests fail"
+                return f"{how} {card['gpu']}: {tally['failed']} failed, {tally['passed']} passed"
     return "compiled only"
 
 

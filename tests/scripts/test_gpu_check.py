@@ -102,6 +102,6 @@ def test_the_table_tells_hardware_from_forced_from_compiled(tmp_path):
     assert [[cell.strip() for cell in line.split("|")[-3:-1]] for line in lines] == [
         ["forced path on H: 3 tests pass", "not run"],
         ["compiled only", "not run"],
-        ["forced path on H: 1 tests fail", "not run"],
+        ["forced path on H: 1 failed, 2 passed", "not run"],
         ["run on H: 5 tests pass", "clean on 7 kernels"],
     ]
