@@ -21,8 +21,9 @@ SOURCE_ROOT = next(p / "cuda_src" for p in (_PACKAGE, _PACKAGE.parent) if (p / "
 
 MIN_NVRTC = (12, 8)
 
-# Kernels ask for each fused multiply-add by name, so that every path rounds alike.
-_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false")
+# Kernels ask for each fused multiply-add by name, so that every path rounds alike. They use no
+# texture and no device runtime, whose declarations --minimal spares each compile.
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--fmad=false", "--minimal")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
