@@ -7,6 +7,7 @@ import sys
 import tempfile
 import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from environment import ROOT, cuda_major, share_packages
@@ -37,6 +38,7 @@ def check_contents(wheel: Path) -> None:
 def check_install(url: str, folder: Path) -> None:
     venv.create(folder, with_pip=True, symlinks=True)
     variables = {**os.environ, "TE_RTC_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": ""}
+    variables["OPENBLAS_NUM_THREADS"] = "1"  # the two installs share the cores
 
     def run(program: str, *args: str) -> None:
         subprocess.run([folder / "bin" / program, *args], cwd=folder, env=variables, check=True)
@@ -56,9 +58,10 @@ def main() -> None:
         folder = Path(name)
         wheel = build(folder / "dist")
         check_contents(wheel)
-        check_install(wheel.as_uri(), folder / "from-wheel")
         url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older pips want a host
-        check_install(url, folder / "from-git")
+        places = folder / "from-wheel", folder / "from-git"
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(check_install, (wheel.as_uri(), url), places))
 
 
 if __name__ == "__main__":
