@@ -8,8 +8,8 @@ import pytest
 
 import te_rtc as te
 from te_rtc.ops.attention.problem import MAX_TOKENS
+from tests.ops.arguments import E4M3, array, place
 from tests.ops.formulas import BF16
-from tests.ops.test_errors import E4M3, array, place
 
 
 def half(*shape):

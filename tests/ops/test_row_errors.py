@@ -5,7 +5,7 @@ import pytest
 
 import te_rtc as te
 from te_rtc.runtime import devices
-from tests.ops.test_errors import E4M3, array, place
+from tests.ops.arguments import E4M3, array, place
 
 SHAPE = (2, 3, 8)
 X, WEIGHT, SAVED = (array(*shape) for shape in (SHAPE, SHAPE[2:], SHAPE[:2]))
