@@ -8,13 +8,15 @@ from te_rtc.core.spec import Specs
 from te_rtc.ops.cuts.cut import Cut, cuts, quantized_cuts, side_cuts
 from te_rtc.ops.gemm import Gemm
 from te_rtc.ops.gemm.operand import Operand
+from te_rtc.ops.gemm.plan import Product
 
 
 @cuts.register
 def _(operator: Gemm, args: Specs) -> list[Cut]:
-    a, b = operator.operands(args)
-    found = list(_along_result(operator, args, a, b))
-    if operator.gelu or operator.recipe or "gelu_input" in args:  # they need the finished sum
+    finish = operator.finish(args)
+    a, b = finish.product.a, finish.product.b
+    found = list(_along_result(operator, args, finish.product))
+    if finish.needs_whole_sums(args):
         return found
     # Where one operand has merged the summed axes, it follows only the first of the other's.
     pairs = zip(a.summed_axes, b.summed_axes, strict=False)
@@ -22,10 +24,9 @@ def _(operator: Gemm, args: Specs) -> list[Cut]:
     return found + [cut for i, j in pairs for cut in _joined(summed, [(a, i), (b, j)])]
 
 
-def _along_result(operator: Gemm, args: Specs, a: Operand, b: Operand) -> Iterator[Cut]:
-    outputs, batch = operator.outputs(args), max(len(a.batch), len(b.batch))
-    shape = replace(operator, recipe=None).outputs(args)["d"].shape
-    split = batch + len(a.kept)
+def _along_result(operator: Gemm, args: Specs, product: Product) -> Iterator[Cut]:
+    a, b, shape, split = product.a, product.b, product.shape, product.split
+    outputs, batch = operator.outputs(args), len(product.batch)
     present = outputs.keys() - (() if operator.dbias == "d" else ["dbias"])
     for cut in quantized_cuts(operator.recipe, shape, split, present, ["d"], {"d": split}):
         axes = dict(cut.axes)

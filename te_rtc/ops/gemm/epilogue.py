@@ -50,6 +50,10 @@ class Finish:
         """The operand whose sum over k is dbias."""
         return {"a": self.product.a, "b": self.product.b}.get(self.dbias or "")
 
+    def needs_whole_sums(self, args: Specs) -> bool:
+        """Whether the result is more than the product, which could be added up piece by piece."""
+        return bool(self.gelu or self.recipe or "gelu_input" in args)
+
     def _held(self, args: Specs | HostArrays) -> DType:
         """What the product is rounded to. A cast with one scale reads unrounded values."""
         cast_next = self.recipe and not self.recipe.block and not self.gelu
@@ -77,7 +81,7 @@ class Finish:
         return {**self._sinks.reference(values, args), **results}
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
-        if not (self.gelu or self.recipe or "gelu_input" in args):
+        if not self.needs_whole_sums(args):
             plan = self.product.plan(gpu, args, self._matrix("d", args))
             if fused := self._summing_in_cublaslt(gpu, plan):
                 return fused

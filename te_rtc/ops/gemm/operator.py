@@ -47,7 +47,7 @@ class Gemm:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", as_dtype(self.dtype, "dtype", dtypes.FLOATS))
 
-    def operands(self, args: Specs | HostArrays) -> tuple[Operand, Operand]:
+    def _operands(self, args: Specs | HostArrays) -> tuple[Operand, Operand]:
         a = Operand.of("a", args, self.a_recipe, self.a_flatten_axis, not self.trans_a)
         b = Operand.of("b", args, self.b_recipe, self.b_flatten_axis, self.trans_b)
         if self.batched or self._can_only_be_batches(a, b):
@@ -69,18 +69,18 @@ class Gemm:
         types = as_dtype(args[a.buffer].dtype), as_dtype(args[b.buffer].dtype)
         return self.dtype or next(iter(alike), None) or promote(*types) or dtypes.bfloat16
 
-    def _finish(self, args: Specs | HostArrays) -> Finish:
-        a, b = self.operands(args)
+    def finish(self, args: Specs | HostArrays) -> Finish:
+        a, b = self._operands(args)
         product = Product(a, b, self.accumulate, not self.split_accumulator)
         return Finish(product, self._result_dtype(a, b, args), self.gelu, self.dbias, self.recipe)
 
     def outputs(self, args: Specs) -> Specs:
-        finish = self._finish(args)
+        finish = self.finish(args)
         a, b = finish.product.a, finish.product.b
         a.check(args)
         b.check(args)
         self._require_product(a, b)
-        self._require_epilogue(a, b, args)
+        self._require_epilogue(finish, args)
         if "bias" in args:
             require_dtype("bias", args["bias"], dtypes.FLOATS)
             require_shape("bias", args["bias"], b.kept, "a row of this product")
@@ -106,9 +106,9 @@ class Gemm:
                 f"a is a batch of {a.batch} matrices but b of {b.batch}; they must broadcast"
             )
 
-    def _require_epilogue(self, a: Operand, b: Operand, args: Specs) -> None:
-        dgelu = "gelu_input" in args
-        if self.accumulate and (self.gelu or dgelu or self.recipe):
+    def _require_epilogue(self, finish: Finish, args: Specs) -> None:
+        a, b, dgelu = finish.product.a, finish.product.b, "gelu_input" in args
+        if self.accumulate and finish.needs_whole_sums(args):
             raise ValueError("accumulate adds a plain product; omit gelu, gelu_input and quantize")
         if self.accumulate and "d" not in args:
             raise ValueError("accumulate is True but out is None; give the array to add to")
@@ -124,7 +124,7 @@ class Gemm:
             )
 
     def reference(self, args: HostArrays) -> HostArrays:
-        finish = self._finish(args)
+        finish = self.finish(args)
         a, b, shape = finish.product.a, finish.product.b, finish.product.shape
         with np.errstate(all="ignore"):
             exact = (a.values(args) @ b.values(args).swapaxes(-1, -2)).reshape(shape)
@@ -135,4 +135,4 @@ class Gemm:
             return finish.reference(exact, args)
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:
-        return self._finish(args).plan(gpu, args)
+        return self.finish(args).plan(gpu, args)

@@ -131,9 +131,8 @@ class Product:
         a, b, count = self.a, self.b, math.prod(self.batch)
         a_form, b_form, k = self._forms(stage, d.dtype, fp8)
         m, n = a_form.rows, b_form.rows
-        dtype = (
-            d.dtype if fp8 or d.dtype is a_form.dtype else dtypes.float32
-        )  # that cuBLASLt writes
+        # What cuBLASLt writes.
+        dtype = d.dtype if fp8 or d.dtype is a_form.dtype else dtypes.float32
         fits = (d.dtype, d.rows, d.cols, d.align) == (dtype, count * m, n, VECTOR_BYTES)
         sums = d if fits else stage.scratch("sums", dtype, count * m, n)
 
