@@ -12,14 +12,11 @@ from te_rtc.jax.state import Recording, State, inputs_of
 from te_rtc.training import (
     Dense,
     Float8BlockScaling,
-    Float8CurrentScaling,
     MXFP8BlockScaling,
     Norm,
     Recipe,
 )
-from te_rtc.training.recipes import Role
-
-_CURRENT = Float8CurrentScaling()
+from te_rtc.training.recipes import DEFAULT_RECIPE, Role
 
 
 def dense(
@@ -27,7 +24,7 @@ def dense(
     weight: Array,
     bias: Array | None = None,
     *,
-    recipe: Recipe | None = _CURRENT,
+    recipe: Recipe | None = DEFAULT_RECIPE,
     state: State | None = None,
     gamma: Array | None = None,
     beta: Array | None = None,
@@ -55,7 +52,7 @@ def mlp(
     biases: Sequence[Array | None] = (None, None),
     *,
     activation: str = "gelu",
-    recipe: Recipe | None = _CURRENT,
+    recipe: Recipe | None = DEFAULT_RECIPE,
     state: Sequence[State | None] = (None, None),
     gamma: Array | None = None,
     beta: Array | None = None,

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from te_rtc.core.quantizers import Array
 from te_rtc.interop.kind import Arrays
 from te_rtc.training import DelayedScaling, Recipe, Rule
-from te_rtc.training.recipes import Role, require_recipe
+from te_rtc.training.recipes import DELAYED_ROLES, Role, require_recipe
 from te_rtc.training.rules import Pass, Wanted
 
 # {version: {role: {"scale": [], "history": [steps], "counts": [bins]}}}, all float32.
@@ -26,7 +26,6 @@ State: TypeAlias = Mapping[str, Mapping[Role, Arrays]]
 
 _PREFIX = "fp8_state_v"
 _VERSION = f"{_PREFIX}1"
-_ROLES: tuple[Role, ...] = ("input", "gradient")
 
 # Bin i is the float32 whose bits are i << _SHIFT, so each doubling has four. Amaxes round up.
 _SHIFT = 21
@@ -52,7 +51,7 @@ def init_state(recipe: Recipe | None, weights: Any) -> Any:
                     "history": jnp.zeros((*stack, recipe.amax_history_len), jnp.float32),
                     "counts": jnp.zeros((*stack, _BINS), jnp.float32),
                 }
-                for role in _ROLES
+                for role in DELAYED_ROLES
             }
         }
 
@@ -71,7 +70,8 @@ def update_state(recipe: Recipe | None, state: Any, grads: Any) -> Any:
         if not isinstance(recipe, DelayedScaling):
             raise ValueError(f"recipe is {recipe}, but this is DelayedScaling's state")
         parts, seen = _opened(old, recipe), _opened(grad, recipe)
-        return {_VERSION: {r: _advance(recipe, r, parts[r], seen[r]["counts"]) for r in _ROLES}}
+        new = {r: _advance(recipe, r, parts[r], seen[r]["counts"]) for r in DELAYED_ROLES}
+        return {_VERSION: new}
 
     return jax.tree.map(advance, state, grads, is_leaf=lambda node: bool(_version_of(node)))
 
@@ -125,7 +125,7 @@ def inputs_of(state: State | None, recipe: Recipe | None, i: int) -> Arrays:
     parts = _opened(state, recipe)
     if stack := parts["input"]["scale"].shape:
         raise ValueError(f"state is a stack of shape {stack}; index it, or scan or map over it")
-    return {f"{r}{i}_{name}": parts[r][name] for r in _ROLES for name in ("scale", "counts")}
+    return {f"{r}{i}_{name}": parts[r][name] for r in DELAYED_ROLES for name in ("scale", "counts")}
 
 
 @dataclass(frozen=True)

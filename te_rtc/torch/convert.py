@@ -15,8 +15,7 @@ from te_rtc.torch.convert_forms import Form, Fp8GatedMlp, Fp8Linear, FusedRmsNor
 from te_rtc.torch.convert_formulas import Unsure, as_gated_mlp, as_rmsnorm
 from te_rtc.torch.convert_obstacles import is_intercepted, obstacles_of_place, own_obstacle
 from te_rtc.torch.fp8_module import Fp8Module
-from te_rtc.torch.functional import DEFAULT_RECIPE
-from te_rtc.training.recipes import Recipe, require_recipe
+from te_rtc.training.recipes import DEFAULT_RECIPE, Recipe, require_recipe
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ def _convert(module: nn.Module, recipe: Recipe, misplaced: str | None) -> str | 
         if reason := misplaced or own_obstacle(module) or Fp8Linear._clash(module):
             return reason
         Fp8Linear._take(module, transposed=base is not nn.Linear)
-        module._start(recipe, products=1)
+        module._start(recipe, products=1, device=next(module.parameters()).device)
         return None
     if kind.__module__.startswith("torch.nn.") or not _has_one_vector(module):
         return f"convert has no form for {kind.__name__}"
@@ -137,5 +136,5 @@ def _fuse(module: nn.Module, recipe: Recipe, fresh: set[nn.Module]) -> bool:
     if layers.keys() != set(formula[:3]) or any(map(is_intercepted, module.children())):
         return False
     Fp8GatedMlp._take(module, _formula=formula, _fused=dict(module.named_children()))
-    module._start(recipe, products=2)
+    module._start(recipe, products=2, device=next(module.parameters()).device)
     return True

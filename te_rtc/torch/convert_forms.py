@@ -11,11 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from te_rtc.torch import functional
-from te_rtc.torch.checkpoints import guard_checkpoints
 from te_rtc.torch.convert_formulas import GatedMlpFormula, RmsNormFormula
 from te_rtc.torch.convert_obstacles import is_intercepted
 from te_rtc.torch.fp8_module import Fp8Module
-from te_rtc.training import Recipe
 
 
 class Form(nn.Module):  # type: ignore[misc]
@@ -75,12 +73,6 @@ class FusedRmsNorm(Form):
 class _Fp8Form(Form, Fp8Module):
     _prefix = "Fp8"
     _state = (*Form._state, "_fused", "_products", "_recipe", "_literal", "_casts", "fp8_state")
-
-    def _start(self, recipe: Recipe, products: int) -> None:
-        """In place of `__init__`, which would empty the module."""
-        self._products = products
-        self._adopt(recipe, next(self.parameters()).device)
-        guard_checkpoints(self)
 
 
 class Fp8Linear(_Fp8Form):

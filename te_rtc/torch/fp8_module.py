@@ -30,6 +30,10 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
 
     def __init__(self, recipe: Recipe | None, *, products: int = 1, device: Any = None) -> None:
         super().__init__()
+        self._start(recipe, products, device)
+
+    def _start(self, recipe: Recipe | None, products: int, device: Any) -> None:
+        """All that a converted module needs of `__init__`, which would empty it."""
         self._products = products
         self._adopt(recipe, device)
         checkpoints.guard_checkpoints(self)

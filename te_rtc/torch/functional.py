@@ -9,7 +9,8 @@ from te_rtc import training
 from te_rtc.array.softmax import Causal
 from te_rtc.torch.dense import dense, recipe_literal, recipe_of
 from te_rtc.torch.operators import CustomOperator, dtype_name
-from te_rtc.training import DelayedScaling, Float8CurrentScaling, Recipe
+from te_rtc.training import DelayedScaling, Recipe
+from te_rtc.training.recipes import DEFAULT_RECIPE
 
 _activation = CustomOperator("activation", training.Activation, "x")
 _attention = CustomOperator("attention", training.Attention, "q")
@@ -20,8 +21,6 @@ _round_trip = CustomOperator(
 )
 _softmax = CustomOperator("softmax", training.Softmax, "x")
 _transpose = CustomOperator("transpose", training.Transpose, "x")
-
-DEFAULT_RECIPE = Float8CurrentScaling()
 
 
 def activation(

@@ -9,7 +9,6 @@ from torch import Tensor
 from te_rtc.core.errors import require_bool, require_choice
 from te_rtc.ops.activation.functions import ACTIVATIONS
 from te_rtc.torch.fp8_module import Fp8Module
-from te_rtc.torch.functional import DEFAULT_RECIPE
 from te_rtc.torch.parameters import (
     InitMethod,
     ignore_extra_state,
@@ -19,6 +18,7 @@ from te_rtc.torch.parameters import (
     reset_product,
 )
 from te_rtc.training import Recipe
+from te_rtc.training.recipes import DEFAULT_RECIPE
 
 Normalization: TypeAlias = Literal["LayerNorm", "RMSNorm"]
 

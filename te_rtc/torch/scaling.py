@@ -7,9 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_rtc.training.recipes import DelayedScaling, Role
-
-_ROLES: tuple[Role, ...] = "input", "gradient"
+from te_rtc.training.recipes import DELAYED_ROLES, DelayedScaling, Role
 
 
 class Scale:
@@ -40,7 +38,7 @@ class DelayedState:
             self.scales = {
                 f"{role}{i}": Scale(role, recipe.amax_history_len, device)
                 for i in range(products)
-                for role in _ROLES
+                for role in DELAYED_ROLES
             }
 
     def parts(self) -> Iterator[Tensor]:

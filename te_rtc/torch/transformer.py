@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from te_rtc.core.errors import require_number
 from te_rtc.torch.attention import DotProductAttention, QkvFormat
-from te_rtc.torch.functional import DEFAULT_RECIPE
 from te_rtc.torch.linear import LayerNormLinear, LayerNormMLP, Linear, Normalization
 from te_rtc.torch.parameters import InitMethod, require_sizes
 from te_rtc.training import Recipe
+from te_rtc.training.recipes import DEFAULT_RECIPE
 
 
 class _SelfAttention(nn.Module):  # type: ignore[misc]

@@ -12,6 +12,8 @@ from te_rtc.core.quantizers import MXFP8, Array, Block, Current, Delayed, Layout
 from te_rtc.ops.update_scale import UpdateScale
 
 Role: TypeAlias = Literal["input", "weight", "gradient"]
+# Those with a state under DelayedScaling. PyTorch's checkpoints store them in this order.
+DELAYED_ROLES: tuple[Role, ...] = "input", "gradient"
 
 _current, _block, _mxfp8 = cache(Current), cache(Block), cache(MXFP8)  # made on every pass
 
@@ -129,6 +131,9 @@ class MXFP8BlockScaling(Recipe):
 
     def quantizer(self, role: Role, layout: Layout, scale: Array = None) -> Quantizer:
         return _mxfp8(dtype=self.dtype(role), layout=layout, scales="swizzled")
+
+
+DEFAULT_RECIPE = Float8CurrentScaling()
 
 
 def require_recipe(recipe: object) -> None:
