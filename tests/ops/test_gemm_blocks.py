@@ -49,8 +49,11 @@ def check(backend, a, b, *, trans_a=False, trans_b=False, bias=None, result=BF16
     exact = (wide(a).T if trans_a else wide(a)) @ (wide(b).T if trans_b else wide(b))
     operands = moved(backend, a), moved(backend, b)
     d = te.gemm(*operands, trans_a=trans_a, trans_b=trans_b, bias=backend.put(bias), **options)
-    addend = 0 if bias is None else wide(bias)
-    assert_rounded_sum(backend, d, exact, addend, np.dtype(options.get("dtype", result)))
+    addend, dtype = 0 if bias is None else wide(bias), np.dtype(options.get("dtype", result))
+    if len(exact) == 1:
+        assert_rounded_sum(backend, d, exact, addend, dtype)
+    else:
+        assert_rounded(backend, d, exact + addend, dtype)
 
 
 @pytest.mark.every_arch
