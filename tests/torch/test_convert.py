@@ -4,15 +4,13 @@ import copy
 import io
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, prune
 
-torch = pytest.importorskip("torch")
-
-import torch.nn.functional as F  # noqa: E402
-from torch import nn  # noqa: E402
-from torch.nn.utils import parametrizations, prune  # noqa: E402
-
-import te_rtc.torch as tet  # noqa: E402
-from te_rtc.training import dense  # noqa: E402
+import te_rtc.torch as tet
+from te_rtc.training import dense
 
 WIDTH = 32
 RECIPES = "DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling", "MXFP8BlockScaling"

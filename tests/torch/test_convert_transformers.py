@@ -5,11 +5,11 @@ import math
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
+import te_rtc.torch as tet
+
 transformers = pytest.importorskip("transformers")
-
-import te_rtc.torch as tet  # noqa: E402
 
 DEVICES = "cpu", pytest.param("cuda", marks=pytest.mark.gpu)
 SIZES = {"vocab_size": 80, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
