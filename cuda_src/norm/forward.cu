@@ -1,5 +1,6 @@
 // LayerNorm (kCenters) and RMSNorm. The row is read once and stays in registers, packed.
 #include "norm/formula.cuh"
+#include "norm/moments.cuh"
 #include "row/sink.cuh"
 
 namespace te {
@@ -61,36 +62,14 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   do {
     const R row(R::index_in(group), args.rows, args.cols);
     const auto x = load_summed(args, row);
-    const float share = 1.f / row.cols;
-
-    float mean = 0, variance;
-    if constexpr (Cfg::kCenters) {
-      row.each([&](auto at) { mean += widen(x(at)).fold(Sum()); });
-      mean = reduce(mean, Sum()) / row.cols;
-      // Centred values give the variance and, for float32, what rounding has left in the mean.
-      constexpr bool kRefines = kSame<typename Cfg::Input, float>;
-      Floats<1 + kRefines> sums{};
-      const Unpacker unpack;
-      row.each([&](auto at) {
-        const auto centred = unpack(x(at)) - (at.in_width ? mean : 0);
-        sums[0] = dot(centred, centred, sums[0]);
-        if constexpr (kRefines) sums[1] += centred.fold(Sum());
-      });
-      sums = reduce(sums, Sum()) * share;
-      variance = sums[0];
-      if constexpr (kRefines) {
-        mean += sums[1];
-        variance -= fminf(sums[1] * sums[1], variance);
+    const Moments moments = [&] {
+      if constexpr (Cfg::kCenters) {
+        return central_moments(row, x, reduce);
+      } else {
+        return raw_moments(row, x, reduce);
       }
-    } else {
-      float squares = 0;
-      row.each([&](auto at) {
-        const auto v = widen(x(at));
-        squares = dot(v, v, squares);
-      });
-      variance = reduce(squares, Sum()) * share;
-    }
-    const float rstd = 1 / sqrtf(variance + args.eps);
+    }();
+    const float mean = moments.mean, rstd = 1 / sqrtf(moments.variance + args.eps);
     if (row.leads) {
       if constexpr (Cfg::kCenters) args.mean[row.index] = mean;
       args.rstd[row.index] = rstd;

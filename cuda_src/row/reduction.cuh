@@ -1,6 +1,9 @@
 // Combines a value from every thread of a row, and gives all of them the same result: by shuffles
 // within a warp, shared memory within a block, and remote stores within a cluster. The order is
 // fixed.
+//
+// An exchange between warps stalls the whole row, so a statistic of two dependent passes takes only
+// one: each warp makes both passes over its own part, and the parts are reconciled afterwards.
 #pragma once
 
 #include "common/floats.cuh"
@@ -20,12 +23,25 @@ TE_DEVICE float across_lanes(float value, Op op) {
 
 template <class Cfg>
 class RowReduction {
-  static constexpr int kMostValues = 2;
+  static constexpr int kMostValues = 3;
   static constexpr int kWarps = greater(Cfg::kLanes / kWarpSize, 1);  // of a row, in one block
   static constexpr int kShares = kWarps * Cfg::kCluster;
+  static constexpr int kReaders = lesser(kShares, kWarpSize);
   static_assert(Cfg::kCluster == 1 || Cfg::kLanes >= kWarpSize);
 
  public:
+  static constexpr bool kSpansWarps = kShares > 1;
+
+  // One value from each warp of the row, dealt out to this warp's lanes.
+  struct Shares {
+    Floats<kShares / kReaders> own;
+    float first;  // the same in every lane
+  };
+  template <int kCount>
+  struct Gathered {
+    Shares value[kCount];
+  };
+
   // Successive reductions take turns at two buffers. No thread can be two reductions ahead of
   // another, so one barrier each is enough.
   struct Shared {
@@ -47,23 +63,46 @@ class RowReduction {
 #endif
   }
 
-  // Every thread of the block, and of the cluster, must make the same calls, and at least one.
+  template <int kCount, class Op>
+  static TE_DEVICE Floats<kCount> within_warp(const Floats<kCount>& v, Op op) {
+    return v.of([&](int i) { return across_lanes<lesser(Cfg::kLanes, kWarpSize)>(v[i], op); });
+  }
+
+  template <class Op>
+  static TE_DEVICE float within_warp(float value, Op op) {
+    return within_warp(Floats<1>{value}, op)[0];
+  }
+
+  // Every warp's `v`. Every thread of the block, and of the cluster, must make the same calls of
+  // this, and at least one.
+  template <int kCount>
+  TE_DEVICE Gathered<kCount> gather(const Floats<kCount>& v) {
+    static_assert(kSpansWarps && kCount <= kMostValues);
+    auto& share = shared_.share[turn_ % 2][threadIdx.x / Cfg::kLanes];
+    exchange(v, share);
+    ++turn_;
+    Gathered<kCount> all;
+    TE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const auto dealt = [&](int k) { return share[i][k * kReaders + threadIdx.x % kReaders]; };
+      all.value[i] = {Floats<kShares / kReaders>::of(dealt), share[i][0]};
+    }
+    return all;
+  }
+
+  // Combines what has been computed from the `own` of some Shares.
+  template <class Op>
+  static TE_DEVICE float across_warps(const Floats<kShares / kReaders>& own, Op op) {
+    return across_lanes<kReaders>(own.fold(op), op);
+  }
+
+  // Over the whole row.
   template <int kCount, class Op>
   TE_DEVICE Floats<kCount> operator()(Floats<kCount> v, Op op) {
-    static_assert(kCount <= kMostValues);
-    constexpr int kInWarp = lesser(Cfg::kLanes, kWarpSize);
-    v = v.of([&](int i) { return across_lanes<kInWarp>(v[i], op); });
-    if constexpr (kShares > 1) {
-      auto& share = shared_.share[turn_ % 2][threadIdx.x / Cfg::kLanes];
-      exchange(v, share);
-      ++turn_;
-      constexpr int kReaders = lesser(kShares, kWarpSize);
-      const int reader = threadIdx.x % kReaders;
-      v = v.of([&](int i) {
-        const auto own =
-            Floats<kShares / kReaders>::of([&](int k) { return share[i][k * kReaders + reader]; });
-        return across_lanes<kReaders>(own.fold(op), op);
-      });
+    v = within_warp(v, op);
+    if constexpr (kSpansWarps) {
+      const auto all = gather(v);
+      v = v.of([&](int i) { return across_warps(all.value[i].own, op); });
     }
     return v;
   }

@@ -29,6 +29,9 @@ class Row {
   static constexpr int kThreads = Cfg::kLanes * Cfg::kRows;
   static constexpr int kStep = Cfg::kLanes * kVector;
   static constexpr bool kStreams = Cfg::kChunks == 0;
+  // Whether every chunk of every thread is within the width.
+  static constexpr bool kFull =
+      !kStreams && !Cfg::kSkews && Cfg::kCluster * Cfg::kChunks * kStep == Cfg::kLeastCols;
   static_assert(!Cfg::kSkews || kStep >= kWarpSize);
   static_assert(kThreads % kWarpSize == 0 && (!kStreams || Cfg::kCluster == 1));
 
@@ -136,7 +139,8 @@ class Row {
 
   TE_DEVICE Place place(int chunk, Col col) const {
     // Most chunks are known to be within any width that this kernel serves.
-    const bool early = !kStreams && Cfg::kCluster == 1 && (chunk + 1) * kStep <= Cfg::kLeastCols;
+    const int last_rank_chunk = (Cfg::kCluster - 1) * Cfg::kChunks + chunk;
+    const bool early = !kStreams && (last_rank_chunk + 1) * kStep <= Cfg::kLeastCols;
     const bool in_width = (!Cfg::kSkews || chunk > 0 || col >= 0) && (early || col < cols);
     return {chunk, col, in_width, in_width && live};
   }

@@ -1,5 +1,5 @@
 // y = exp(z - max z) / sum, where z = scale x. The row is read once, and its exponentials stay in
-// registers.
+// registers. Each warp takes them from its own maximum, and one factor makes up the difference.
 #include "row/reduction.cuh"
 #include "softmax/visibility.cuh"
 
@@ -56,11 +56,11 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
     return keys.trim(at, masked, minus_infinity);
   });
 
-  float top = minus_infinity;
+  float top = bit_cast<float>(0xff7fffff);  // finite, since a warp may see only -infinity
   row.each([&](auto at) {
     if (keys.sees(at)) top = fmaxf(top, z(at).fold(Max()));
   });
-  top = reduce(top, Max());
+  top = reduce.within_warp(top, Max());
 
   const auto exponential = row.keep([&](auto at) {
     if (!keys.sees(at)) return z(at);
@@ -71,9 +71,18 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   row.each([&](auto at) {
     if (keys.sees(at)) sum += exponential(at).fold(Sum());
   });
-  sum = reduce(sum, Sum());
+  sum = reduce.within_warp(sum, Sum());
 
-  const float factor = Cfg::kMasked && top == kMasked ? 0 : 1 / sum;  // all masked gives zeros
+  float row_top = top, weight = 1;
+  if constexpr (RowReduction<Cfg>::kSpansWarps) {
+    const auto all = reduce.gather(Floats<2>{top, sum});
+    const auto tops = all.value[0].own, sums = all.value[1].own;
+    row_top = reduce.across_warps(tops, Max());
+    const auto weigh = [&](float own_top) { return ptx::exp2((own_top - row_top) * kLog2E); };
+    sum = reduce.across_warps(sums * tops.of([&](int i) { return weigh(tops[i]); }), Sum());
+    weight = weigh(top);
+  }
+  const float factor = Cfg::kMasked && row_top == kMasked ? 0 : weight / sum;  // all masked: zeros
   row.store(args.y, [&](auto at) {
     if (!keys.sees(at)) return typename R::template Chunk<typename Cfg::Input>{};
     return narrow<typename Cfg::Input>(keys.trim(at, exponential(at) * factor, 0));

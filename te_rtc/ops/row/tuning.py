@@ -9,6 +9,7 @@ from te_rtc.ops.row.config import RowConfig, RowJob
 _WARP = 32
 _MOST_CLUSTER = 8  # the largest that every GPU with clusters takes
 _SMALL_MEMBERS = 256  # bytes of shared memory
+_SHARE_BYTES = 2 * 3 * 4  # for each warp in RowReduction: two buffers of three floats
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
     threads = lanes * rows
 
     shares = max(lanes // _WARP, 1) * cluster
-    shared = _SMALL_MEMBERS + 2 * 2 * 4 * shares * (rows if shares > 1 else 1)
+    shared = _SMALL_MEMBERS + _SHARE_BYTES * shares * (rows if shares > 1 else 1)
     stage_bytes = len(job.inputs) * chunks * threads * VECTOR_BYTES
     whole_vectors = all(vector * matrix.dtype.size == VECTOR_BYTES for matrix in job.inputs)
     stages = 0
