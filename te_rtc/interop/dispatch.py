@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -26,13 +26,15 @@ _FRAMEWORKS = {
     ("jax", "Tracer"): "jax",
     ("jaxlib", "ArrayImpl"): "jax",
 }
-_MAX_RUNNERS = 1 << 14  # so that ever-changing shapes cannot fill the host's memory
+_MAX_PREPARED = 1 << 14  # so that ever-changing shapes cannot fill the host's memory
 
-StandIn: TypeAlias = Callable[[Operator, Arrays], None]  # adds the results to the arrays
+# Each takes the place of `call`, and adds the results to the arrays.
+Diversion: TypeAlias = Callable[[Callable[..., Operator], tuple[Any, ...], Arrays], None]
+StandIn: TypeAlias = Callable[[Operator, Arrays], None]
 
+prepared: dict[Hashable, Any] = {}  # runners, and whatever else holds runners
 _kinds: dict[type, Kind] = {}
-_runners: dict[tuple[Hashable, ...], Runner] = {}
-_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
+_diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
 
 
 class _Rehearsed(Exception):
@@ -51,10 +53,19 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
 
     Optional arrays that are absent must be left out.
     """
-    if stand_in := _stand_in.get():
-        stand_in(operator(*map(_plain, options)), arrays)
-        return arrays
-    key: list[Hashable] = [operator, options, *map(type, options)]
+    if diversion := _diversion.get():
+        diversion(operator, options, arrays)
+    else:
+        runner, addresses = find(operator, options, arrays)
+        runner(arrays, addresses)
+    return arrays
+
+
+def find(
+    operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Arrays
+) -> tuple[Runner, list[int]]:
+    """The runner of a call, made if this is the first of its kind, and the arrays' addresses."""
+    parts: list[Hashable] = [operator, options, *map(type, options), *arrays]
     addresses = []
     for name, array in arrays.items():
         kind = _kinds.get(type(array))
@@ -62,30 +73,42 @@ def call(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
             kind = _discover(name, arrays)
             array = arrays[name]
         signature, address = kind.inspect(array)
-        key += name, signature
+        parts.append(signature)
         addresses.append(address)
+    key = tuple(parts)
     try:
-        runner = _runners[tuple(key)]
+        return prepared[key], addresses
     except (KeyError, TypeError):  # the operator explains an option that cannot be hashed
-        runner = None
-    if runner is None:
-        kind, checked = _check(operator(*map(_plain, options)), arrays)
-        runner = refusing_overlap(checked, kind.prepare(checked))
-        if len(_runners) >= _MAX_RUNNERS:
-            _runners.clear()
-        _runners[tuple(key)] = runner
-    runner(arrays, addresses)
-    return arrays
+        pass
+    kind, checked = _check(operator(*map(_plain, options)), arrays)
+    runner = refusing_overlap(checked, kind.prepare(checked))
+    remember(key, runner)
+    return runner, addresses
+
+
+def remember(key: Hashable, value: object) -> None:
+    if len(prepared) >= _MAX_PREPARED:
+        prepared.clear()
+    prepared[key] = value
 
 
 @contextmanager
-def intercepted(stand_in: StandIn) -> Iterator[None]:
-    """Hands this thread's calls to `stand_in`, so that nothing runs."""
-    token = _stand_in.set(stand_in)
+def diverted(diversion: Diversion) -> Iterator[None]:
+    """Hands this thread's calls to `diversion`."""
+    token = _diversion.set(diversion)
     try:
         yield
     finally:
-        _stand_in.reset(token)
+        _diversion.reset(token)
+
+
+def is_diverted() -> bool:
+    return _diversion.get() is not None
+
+
+def intercepted(stand_in: StandIn) -> AbstractContextManager[None]:
+    """As `diverted`, with each operator made from its options. Nothing runs."""
+    return diverted(lambda make, options, arrays: stand_in(make(*map(_plain, options)), arrays))
 
 
 def rehearse(action: Callable[[], object]) -> Call:
@@ -165,9 +188,9 @@ def forced_capability(capability: int) -> Iterator[None]:
     """Plans and compiles as for an older GPU, in every thread. One card can so test each path."""
     require_choice("capability", capability, ARCHITECTURES)
     previous, devices.forced_capability = devices.forced_capability, capability
-    _runners.clear()
+    prepared.clear()
     try:
         yield
     finally:
         devices.forced_capability = previous
-        _runners.clear()
+        prepared.clear()

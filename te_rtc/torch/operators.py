@@ -19,6 +19,7 @@ from te_rtc.core.spec import Spec
 from te_rtc.interop import dispatch
 from te_rtc.interop.kind import Arrays, dtype_of
 from te_rtc.torch.passes import Direct, Request, differentiate, named, remember
+from te_rtc.torch.tape import replayed
 from te_rtc.training import Rule
 
 _SCHEMA = "(Tensor[] tensors, str request) -> Tensor[]"
@@ -71,13 +72,15 @@ class CustomOperator:
 
     def _run_forward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
         request = self._parse(text)
-        results, saved = request.forward(named(request.given, tensors))
+        found, saved = replayed(request, request.forward, named(request.given, tensors))
+        results = list(found.values())
         return results + _place(request, saved, tensors + results)
 
     def _run_backward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
         request = self._parse(text)
         saved, grads = tensors[: len(request.given)], tensors[len(request.given) :]
-        found = request.backward(named(request.given, saved), named(request.results, grads))
+        groups = named(request.given, saved), named(request.results, grads)
+        (found,) = replayed(request, request.backward, *groups)
         return _place(request, found, tensors)
 
     def _remember(self, ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from te_rtc.interop.kind import Arrays
+from te_rtc.torch.tape import replayed
 from te_rtc.training import Rule
 
 Backward: TypeAlias = Callable[["Request", Arrays, Arrays], Arrays]
@@ -23,13 +25,23 @@ class Request:
     wanted: dict[str, str]  # the inputs that need a gradient, with their dtypes
     results: tuple[str, ...]  # those with a gradient first
 
-    def forward(self, inputs: Arrays) -> tuple[list[Tensor], Arrays]:
+    def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        """The results, in their order, and what the backward pass needs."""
         found, saved = self.rule.forward(inputs, self.wanted)
-        return [found[name] for name in self.results], saved if self.wanted else {}
+        return {name: found[name] for name in self.results}, saved if self.wanted else {}
 
-    def backward(self, saved: Arrays, grads: Arrays) -> Arrays:
+    def backward(self, saved: Arrays, grads: Arrays) -> tuple[Arrays]:
         found = self.rule.backward(saved, grads, self.wanted)
-        return {n: grad for n, grad in found.items() if n in self.wanted or n.endswith("amax")}
+        return ({n: grad for n, grad in found.items() if n in self.wanted or n.endswith("amax")},)
+
+    @cached_property
+    def smooth(self) -> int:
+        """How many results have a gradient."""
+        return sum(not name.endswith("amax") for name in self.results)
+
+    @cached_property
+    def raised(self) -> tuple[str, ...]:
+        return tuple(name for name in self.given if name.endswith("amax"))
 
 
 def named(names: Sequence[str], tensors: Sequence[Tensor]) -> Arrays:
@@ -40,12 +52,13 @@ def remember(
     ctx: Any, request: Request, inputs: Arrays, saved: Arrays, outputs: Sequence[Tensor]
 ) -> None:
     """`outputs` begins with the results."""
-    smooth = sum(not name.endswith("amax") for name in request.results)
+    smooth = request.smooth
     ctx.request, ctx.saved_names = request, tuple(saved)
-    ctx.amaxes = {name: tensor for name, tensor in inputs.items() if name.endswith("amax")}
+    ctx.amaxes = {name: inputs[name] for name in request.raised}
     ctx.layouts = [(y.shape, y.dtype, y.device) for y in outputs[:smooth]]
     ctx.save_for_backward(*saved.values())
-    ctx.mark_non_differentiable(*outputs[smooth:])
+    if len(outputs) > smooth:
+        ctx.mark_non_differentiable(*outputs[smooth:])
     ctx.set_materialize_grads(False)
 
 
@@ -72,10 +85,15 @@ class Direct(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, request: Request, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = named(request.given, tensors)
-        results, saved = request.forward(inputs)
-        remember(ctx, request, inputs, saved, results)
-        return tuple(results)
+        results, saved = replayed(request, request.forward, inputs)
+        outputs = tuple(results.values())
+        remember(ctx, request, inputs, saved, outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        return None, *differentiate(ctx, grads, Request.backward)
+        return None, *differentiate(ctx, grads, _replay_backward)
+
+
+def _replay_backward(request: Request, saved: Arrays, grads: Arrays) -> Arrays:
+    return replayed(request, request.backward, saved, grads)[0]

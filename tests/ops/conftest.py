@@ -12,5 +12,5 @@ def runs(monkeypatch):
         return guard(call, lambda *args: (seen.append(call), runner(*args)))
 
     monkeypatch.setattr(dispatch, "refusing_overlap", watch)
-    monkeypatch.setattr(dispatch, "_runners", {})
+    monkeypatch.setattr(dispatch, "prepared", {})
     return seen

@@ -37,7 +37,7 @@ M, N, K = 56, 48, 160
 def route(request, monkeypatch):
     if request.param == "composed":
         monkeypatch.setattr(native, "CAPABILITIES", dict.fromkeys(native.CAPABILITIES, range(0)))
-        monkeypatch.setattr(dispatch, "_runners", {})
+        monkeypatch.setattr(dispatch, "prepared", {})
 
 
 def operand(kind, rows, cols, seed=0):

@@ -30,7 +30,7 @@ def timings(monkeypatch, tmp_path):
 
 def forget():
     cublaslt._choice.cache_clear()
-    dispatch._runners.clear()
+    dispatch.prepared.clear()
 
 
 @pytest.mark.parametrize(
