@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   const R row(R::index_in(R::first_group()), args.rows, args.cols);
   const Visibility<Cfg> keys(row, args.causality);
   const auto dy = keys.load(row, args.dy), y = keys.load(row, args.y);
+  keep_loads_together();
 
   float sum = 0;
   row.each([&](auto at) {

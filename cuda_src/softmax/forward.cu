@@ -47,6 +47,8 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
       return [](auto) { return typename R::template Chunk<u8>{}; };
     }
   }();
+  keep_loads_together();
+
   using Values = typename R::Values;
   const auto z = row.keep([&](auto at) {
     if (!keys.sees(at)) return Values{};

@@ -10,6 +10,13 @@ struct Causality {
   i64 queries, diagonal;
 };
 
+// Call it after a row's last load. The compiler would else move a conditional load below the first
+// use of the others, so that their latencies add up. A loop stops it; blocks have one axis, so this
+// one never runs.
+TE_DEVICE void keep_loads_together() {
+  while (threadIdx.y) ptx::sync_warp();
+}
+
 // A row's visible keys are those before `limit`. Chunks past it are never loaded.
 template <class Cfg>
 struct Visibility {
