@@ -10,12 +10,9 @@ struct Causality {
   i64 queries, diagonal;
 };
 
-// Call it after a row's last load. The compiler would else move a conditional load below the first
-// use of the others, so that their latencies add up. A loop stops it; blocks have one axis, so this
-// one never runs.
-TE_DEVICE void keep_loads_together() {
-  while (threadIdx.y) ptx::sync_warp();
-}
+// Call it after a row's last load. The compiler would else move each conditional load down to its
+// first use, under the same condition, and their latencies would add up rather than overlap.
+TE_DEVICE void keep_loads_together() { ptx::sync_warp(); }
 
 // A row's visible keys are those before `limit`. Chunks past it are never loaded.
 template <class Cfg>
@@ -36,8 +33,9 @@ struct Visibility {
   }
 
   // Whether any key of the chunk is visible. Whole warps mostly agree, so a branch skips the work.
+  // It is never known at compile time: the assembler would put a sure chunk's work among the loads.
   TE_DEVICE bool sees(typename R::Place at) const {
-    return at.in_width && (!Cfg::kCausal || at.col < limit);
+    return at.inside && (!Cfg::kCausal || at.col < limit);
   }
 
   // A seen chunk, with `filler` at its hidden keys. Only the one on the diagonal has any.
