@@ -1,13 +1,14 @@
 """The te-rtc command."""
 
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from te_rtc.cli import info
+from te_rtc.cli import cache, info
 from te_rtc.cli.demo import report, text
+from te_rtc.cli.output import console, failing_on
+from te_rtc.cli.precompile.command import precompile
 from te_rtc.core.errors import CudaError, SetupError
 
 app = typer.Typer(
@@ -16,16 +17,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-
-def _console() -> Console:
-    """Prints text as it is: paths and advice such as '.[cu12]' are no markup."""
-    return Console(markup=False, emoji=False, highlight=False)
-
-
-def _fail(error: Exception) -> NoReturn:
-    typer.echo(f"error: {error}", err=True)
-    raise typer.Exit(1)
+app.command()(precompile)
+app.add_typer(cache.app, name="cache")
 
 
 @app.command("demo")
@@ -36,20 +29,16 @@ def _demo(
     ] = None,
 ) -> None:
     """Train a byte-level language model in BF16 and in FP8, and compare loss and speed."""
-    try:
+    with failing_on(ValueError):
         corpus = text.read(text_file)
-    except ValueError as error:
-        _fail(error)
-    try:
-        report.run(corpus, str(text_file or "the Python language reference"), _console())
-    except (SetupError, CudaError) as error:
-        _fail(error)
+    with failing_on(SetupError, CudaError):
+        report.run(corpus, str(text_file or "the Python language reference"), console())
 
 
 @app.command("info")
 def _info() -> None:
     """Show the GPUs and their features, the library versions and the kernel cache."""
-    info.show(_console())
+    info.show(console())
 
 
 def main() -> None:

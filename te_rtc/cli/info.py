@@ -9,9 +9,11 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from te_rtc.cli import machine
+from te_rtc.cli.output import counted
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.gpu import MIN_CAPABILITY, Feature
 from te_rtc.runtime import cache, compiler, cublaslt, cudnn, devices
+from te_rtc.runtime.cache import folder
 
 Rows = Iterable[tuple[str, str]]
 
@@ -89,15 +91,17 @@ def _packages() -> Rows:
 
 
 def _cache_size() -> str:
-    sizes = [file.stat().st_size for file in cache.directory().glob(f"*{cache.SUFFIX}")]
-    return f"{len(sizes)} kernel{'s' * (len(sizes) != 1)}, {decimal(sum(sizes))}"
+    found = folder.files(cache.Settings.now().folder)
+    sizes = [file.size for file in found if file.path.suffix == cache.KERNEL]
+    return f"{counted(len(sizes), 'kernel', 'kernels')}, {decimal(sum(sizes))}"
 
 
 def show(console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    stored = [("Cache", str(cache.directory())), ("", _attempt(_cache_size))]
+    place = _attempt(lambda: str(cache.Settings.now().folder))
+    stored = [("Cache", place), ("", _attempt(_cache_size))]
     for row in (*_gpus(), *_libraries(), *_packages(), *stored):
         table.add_row(*row)
     console.print(table)

@@ -1,5 +1,6 @@
 """A kernel template of cuda_src, with the configuration that instantiates it."""
 
+import re
 from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any
@@ -7,12 +8,21 @@ from typing import Any
 from te_rtc.core.dtypes import DType
 from te_rtc.core.gpu import Feature, Gpu
 
+_TYPE_NAME = re.compile(r"[\w<>, ]+", re.ASCII)
+
 
 @dataclass(frozen=True)
 class CudaType:
-    """A type of cuda_src, named in a configuration."""
+    """A type of cuda_src, named in a configuration.
+
+    It is the only text in one, and operators build it from their own tables, never from an option.
+    """
 
     cuda: str
+
+    def __post_init__(self) -> None:
+        if not _TYPE_NAME.fullmatch(self.cuda):
+            raise ValueError(f"{self.cuda!r} is not the name of a type")
 
 
 @dataclass(frozen=True)
@@ -49,8 +59,10 @@ def _member(name: str, value: object) -> str:
             return f"  using {_camel(name)} = {value.cuda};"
         case Enum():
             literal = f"{type(value).__name__}::k{_camel(value.name)}"
-        case bool() | int():
+        case bool():
             literal = str(value).lower()
+        case int():
+            literal = int.__repr__(value)  # a subclass's own could say anything
         case _:
             raise TypeError(f"{name}={value!r} has no C++ form; use a type, enum, bool or int")
     return f"  static constexpr auto k{_camel(name)} = {literal};"

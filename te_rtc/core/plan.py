@@ -10,6 +10,8 @@ from te_rtc.core.matmul import Matmul
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import Specs
 
+_MAX_BLOCKS = (1 << 31) - 1
+
 # A 64-bit word that the runtime lends to any launch. It is zero on entry, the kernel leaves it
 # zero, and no launch that could run at the same time has the same one.
 TALLY = Pointer("tally")
@@ -68,6 +70,13 @@ class Launch:
     args: tuple[Argument, ...]
     shared_bytes: int = 0
     cluster: int = 1  # blocks to a cluster, at most 8; it divides `blocks`
+
+    def __post_init__(self) -> None:
+        if self.blocks > _MAX_BLOCKS:
+            raise ValueError(
+                f"these arrays need {self.blocks} thread blocks; split the rows over several "
+                f"calls, so that each needs at most {_MAX_BLOCKS}"
+            )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from te_rtc.core.errors import require_choice
 from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.core.limits import checked_outputs
 from te_rtc.core.operator import Operator
 from te_rtc.core.spec import Spec, require_dtype, require_shape
 from te_rtc.interop.kind import Arrays, Call, Device, Kind, Runner
@@ -161,7 +162,7 @@ def _check(operator: Operator, arrays: Arrays) -> tuple[Kind, Call]:
                 "use one kind in a call (from_dlpack converts without a copy)"
             )
     args = {name: spec for name, (spec, _) in described.items()}
-    outputs = operator.outputs(args)
+    outputs = checked_outputs(operator, args)
     for name in outputs.keys() & args.keys():
         _check_supplied_output(f"out's {name}", kind, arrays[name], args[name], outputs[name])
     return kind, Call(operator, args, outputs, device)

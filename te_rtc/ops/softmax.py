@@ -8,6 +8,7 @@ from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.errors import require_choice, require_number
 from te_rtc.core.gpu import Gpu
+from te_rtc.core.limits import require_width
 from te_rtc.core.plan import Argument, Plan, f32, i64
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import (
@@ -50,6 +51,7 @@ class _Softmax:
         if spec.ndim < 1 + bool(self.causal):
             axes = "[..., queries, keys]" if self.causal else "[..., keys]"
             raise ValueError(f"{name} has shape {spec.shape}; this softmax needs {axes}")
+        require_width(f"the last axis of {name}", spec.shape[-1])
         return Spec(spec.shape, spec.dtype)
 
     def _diagonal(self, shape: Shape) -> int:

@@ -11,7 +11,6 @@ from typing import Literal, TypeAlias
 from te_rtc.core.errors import CudaError, require_choice
 from te_rtc.runtime import cache, stopwatch
 
-SUFFIX = ".algorithm"
 _CANDIDATES = 12
 _MARGIN = 0.99  # so that noise does not unseat the first
 
@@ -47,7 +46,7 @@ class Choice:
     def __init__(self, identity: object, search: Callable[[int], list[bytes]]) -> None:
         self._key, self._search = hashlib.sha256(repr(identity).encode()).hexdigest(), search
         self.first = self.current = _ALGORITHM.from_buffer_copy(search(1)[0])
-        if kept := cache.read(self._key, SUFFIX):
+        if kept := cache.read(self._key, cache.ALGORITHM):
             self.current = _ALGORITHM.from_buffer_copy(kept)
         self.timed = bool(kept)
 
@@ -63,7 +62,7 @@ class Choice:
             times = stopwatch.milliseconds([partial(enqueue, x) for x in candidates], stream)
             times[0] *= _MARGIN
             self.current, self.timed = candidates[times.index(min(times))], True
-            cache.write(self._key, bytes(self.current), SUFFIX)
+            cache.write_or_warn(self._key, cache.ALGORITHM, "gemm algorithm", bytes(self.current))
 
 
 def _runs(enqueue: Callable[[], None]) -> bool:

@@ -83,21 +83,53 @@ def sources_of(source: str) -> dict[str, str]:
 
 def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
     """The kernel's code for `gpu`: from memory, else from disk, else from NVRTC."""
-    sources = sources_of(kernel.source)
-    unit, options = kernel.translation_unit(gpu), _options(gpu)
-    identity = json.dumps([unit, kernel.instance, sources, options, nvrtc_version()])
-    key = hashlib.sha256(identity.encode()).hexdigest()
+    key = _key(kernel, gpu)
     with _locks[key]:
-        if key not in _binaries:
-            if stored := disk.read(key):
-                symbol, log, image = stored.split(b"\0", 2)
-                _binaries[key] = Binary(image, symbol.decode(), log.decode())
-                _origins.append("loaded")
-            else:
-                binary = _binaries[key] = _compile(unit, kernel.instance, sources, gpu)
-                _origins.append("compiled")
-                disk.write(key, f"{binary.symbol}\0{binary.log}\0".encode() + binary.image)
+        if key in _binaries:
+            return _binaries[key]
+        if stored := disk.read(key, disk.KERNEL):
+            symbol, log, image = stored.split(b"\0", 2)
+            _binaries[key] = Binary(image, symbol.decode(), log.decode())
+            _origins.append("loaded")
+        else:
+            _require_leave_to_compile(kernel, gpu)
+            _binaries[key] = _compile(kernel, gpu)
+            _origins.append("compiled")
+            disk.write_or_warn(key, disk.KERNEL, _label(kernel, gpu), _payload(_binaries[key]))
         return _binaries[key]
+
+
+def is_on_disk(kernel: Kernel, gpu: Gpu) -> bool:
+    return disk.read(_key(kernel, gpu), disk.KERNEL) is not None
+
+
+def compile_to_disk(kernel: Kernel, gpu: Gpu) -> None:
+    """Ahead of use, so a miss is no error. Raises OSError if the cache cannot be written."""
+    disk.write(_key(kernel, gpu), disk.KERNEL, _label(kernel, gpu), _payload(_compile(kernel, gpu)))
+
+
+def _key(kernel: Kernel, gpu: Gpu) -> str:
+    text = [kernel.translation_unit(gpu), kernel.instance, sources_of(kernel.source)]
+    identity = json.dumps([*text, _options(gpu), nvrtc_version()])
+    return hashlib.sha256(identity.encode()).hexdigest()
+
+
+def _label(kernel: Kernel, gpu: Gpu) -> str:
+    return "{} for {}, NVRTC {}.{}".format(kernel.name, gpu.target, *nvrtc_version())
+
+
+def _payload(binary: Binary) -> bytes:
+    return f"{binary.symbol}\0{binary.log}\0".encode() + binary.image
+
+
+def _require_leave_to_compile(kernel: Kernel, gpu: Gpu) -> None:
+    settings = disk.Settings.now()
+    if not settings.compiles:
+        raise SetupError(
+            f"TE_RTC_CACHE_MISS is 'error', and {' or '.join(map(str, settings.folders))} has no "
+            f"kernel {_label(kernel, gpu)}, with {kernel.config}. Run te-rtc precompile with this "
+            "version of te_rtc and of NVRTC, or make the call once with TE_RTC_CACHE_MISS unset."
+        )
 
 
 def _options(gpu: Gpu) -> list[str]:
@@ -119,8 +151,9 @@ def _fetch(program: Any, what: str) -> bytes:
     return bytes(buffer)
 
 
-def _compile(unit: str, instance: str, sources: dict[str, str], gpu: Gpu) -> Binary:
-    nvrtc = bindings.load("nvrtc")
+def _compile(kernel: Kernel, gpu: Gpu) -> Binary:
+    nvrtc, instance = bindings.load("nvrtc"), kernel.instance
+    unit, sources = kernel.translation_unit(gpu), sources_of(kernel.source)
     if gpu.capability not in _check(nvrtc.nvrtcGetSupportedArchs()):
         major, minor = nvrtc_version()
         raise SetupError(

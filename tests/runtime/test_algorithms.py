@@ -5,7 +5,7 @@ import pytest
 
 import te_rtc as te
 from te_rtc.interop import dispatch
-from te_rtc.runtime import algorithms, cublaslt, stopwatch
+from te_rtc.runtime import algorithms, cache, cublaslt, stopwatch
 from tests.ops.products import E4M3, F32, assert_rounded, in_blocks, integers, moved, wide
 
 
@@ -50,7 +50,7 @@ def test_timing_leaves_the_sums_alone_and_is_kept(main_loop, timings, tmp_path, 
             te.gemm(*operands, trans_b=True, out=out, accumulate=True)
         forget()
     assert_rounded(main_loop, out, 1 + 2 * exact, F32)
-    assert len(timings) == len(list(tmp_path.glob(f"*{algorithms.SUFFIX}"))) == 1
+    assert len(timings) == len(list(tmp_path.glob(f"*{cache.ALGORITHM}"))) == 1
     assert all(0 < time < 10 for time in timings[0])
 
 

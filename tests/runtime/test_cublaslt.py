@@ -301,7 +301,7 @@ def the_fastest_algorithm_is_timed_once_and_kept():
     newer = cublaslt.library()._replace(version=(99, 0, 0))
     with mock.patch.object(cublaslt, "library", return_value=newer):
         assert algorithm_of(bound_afresh()) == 0
-    (entry,) = cache.directory().iterdir()
+    (entry,) = cache.Settings.now().folder.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert algorithm_of(bound_afresh()) == 0
 

@@ -8,6 +8,7 @@ import numpy as np
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.gpu import Gpu
+from te_rtc.core.limits import require_width
 from te_rtc.core.plan import Plan
 from te_rtc.core.pointer import Pointer
 from te_rtc.core.quantizers import Recipe
@@ -98,6 +99,8 @@ class Operand:
     def check(self, args: Specs) -> None:
         allowed = dtypes.FP8 if self.scales else dtypes.FLOATS + dtypes.FP8
         require_dtype(self.buffer, args[self.buffer], allowed)
+        for role, extents in ("kept", self.kept), ("summed", self.summed), ("batch", self.batch):
+            require_width(f"the size of {self.name}'s {role} axes", math.prod(extents))
         if self.scales:
             self.scales.check(args, self.shape)
 

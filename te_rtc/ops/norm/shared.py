@@ -8,6 +8,7 @@ from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.errors import require_bool, require_int
 from te_rtc.core.gpu import Gpu
+from te_rtc.core.limits import require_width
 from te_rtc.core.spec import HostArray, Spec, Specs, require_dtype, require_shape
 from te_rtc.ops.row import RowConfig
 
@@ -39,6 +40,7 @@ class Norm:
         require_dtype("x", x, dtypes.FLOATS)
         if x.ndim == 0 or x.shape[-1] == 0:
             raise ValueError(f"x has shape {x.shape}; a norm needs a last axis of 1 or more")
+        require_width("the last axis of x", x.shape[-1])
         require_dtype("gamma", gamma, dtypes.FLOATS)
         require_shape("gamma", gamma, x.shape[-1:], f"x of shape {x.shape}")
         if "residual" in args:

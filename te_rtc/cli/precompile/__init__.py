@@ -1,0 +1,1 @@
+"""te-rtc precompile: fills the cache for a transformer, with no GPU and no framework."""

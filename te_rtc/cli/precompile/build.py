@@ -1,0 +1,60 @@
+"""Compiles kernels into the cache, side by side. NVRTC runs without Python's lock."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from te_rtc.core.errors import SetupError
+from te_rtc.core.gpu import Gpu
+from te_rtc.core.kernel import Kernel
+from te_rtc.runtime import cache, compiler
+
+_LOG_LINES = 10  # of progress, where there is no terminal to draw a bar on
+
+
+def run(needed: Sequence[tuple[Kernel, Gpu]], jobs: int, console: Console) -> None:
+    start, place = time.perf_counter(), cache.Settings.now().folder
+    missing = _missing(needed)
+    try:
+        _compile(missing, jobs, console)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write to {place} ({error.strerror or error}); set TE_RTC_CACHE_DIR to a "
+            "writable folder with room"
+        ) from error
+    if lost := _missing(needed):
+        raise SetupError(
+            f"{len(lost)} of the {len(needed)} kernels did not stay in {place}; raise "
+            "TE_RTC_CACHE_LIMIT, and run this again"
+        )
+    targets = ", ".join(dict.fromkeys(gpu.target for _, gpu in needed))
+    major, minor = compiler.nvrtc_version()
+    seconds = time.perf_counter() - start
+    console.print(
+        f"{len(needed)} kernels for {targets} (NVRTC {major}.{minor}): {len(missing)} compiled "
+        f"into {place}, {len(needed) - len(missing)} cached already, in {seconds:.0f} s.",
+        soft_wrap=True,
+    )
+
+
+def _missing(needed: Sequence[tuple[Kernel, Gpu]]) -> list[tuple[Kernel, Gpu]]:
+    return [each for each in needed if not compiler.is_on_disk(*each)]
+
+
+def _compile(missing: list[tuple[Kernel, Gpu]], jobs: int, console: Console) -> None:
+    total, pool = len(missing), ThreadPoolExecutor(jobs)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    try:
+        with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+            task = progress.add_task("Compiling", total=total)
+            futures = [pool.submit(compiler.compile_to_disk, *each) for each in missing]
+            for done, future in enumerate(as_completed(futures), 1):
+                future.result()
+                progress.advance(task)
+                if not console.is_terminal and done * _LOG_LINES % total < _LOG_LINES:
+                    console.print(f"Compiled {done} of {total}")
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that an error or Ctrl-C ends the run at once

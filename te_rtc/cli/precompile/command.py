@@ -1,0 +1,82 @@
+"""The options of te-rtc precompile."""
+
+import os
+from collections.abc import Collection
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from te_rtc import training
+from te_rtc.cli.output import console, failing_on
+from te_rtc.cli.precompile import build
+from te_rtc.cli.precompile.model import Model
+from te_rtc.core.errors import CudaError, SetupError
+from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.interop.outline import kernels_of
+from te_rtc.ops.activation.functions import ACTIVATIONS
+
+_GPUS = {str(capability): gpu for capability, gpu in ARCHITECTURES.items()}
+_RECIPES = {
+    "delayed": training.DelayedScaling(),
+    "current": training.Float8CurrentScaling(),
+    "block": training.Float8BlockScaling(),
+    "mxfp8": training.MXFP8BlockScaling(),
+}
+_NORMS = "layernorm", "rmsnorm"
+_DTYPES = "bfloat16", "float16", "float32"
+
+
+def _one(option: str, word: str, choices: Collection[str]) -> str:
+    if word not in choices:
+        raise BadParameter(f"got {word!r}; use one of {', '.join(choices)}", param_hint=option)
+    return word
+
+
+def _several(option: str, text: str, choices: Collection[str]) -> list[str]:
+    return [_one(option, word.strip(), choices) for word in text.split(",")]
+
+
+def precompile(
+    hidden: Annotated[int, Option(min=1, help="The hidden size.")],
+    arch: Annotated[str, Option(help=f"Any of {','.join(_GPUS)}, with commas.")],
+    ffn: Annotated[int | None, Option(min=1, help="The MLP's size; else 4 x hidden.")] = None,
+    heads: Annotated[int | None, Option(min=1, help="Without it, no attention.")] = None,
+    kv_heads: Annotated[int | None, Option(min=1, help="Else as many as --heads.")] = None,
+    head_size: Annotated[int | None, Option(min=1, help="Else hidden / heads.")] = None,
+    recipe: Annotated[str, Option(help=f"Any of {','.join(_RECIPES)}, with commas.")] = "current",
+    activation: Annotated[str, Option(help="A name of te.activation.")] = "gelu",
+    norm: Annotated[str, Option(help=" or ".join(_NORMS) + ".")] = "layernorm",
+    zero_centered_gamma: Annotated[bool, Option("--zero-centered-gamma")] = False,
+    bias: Annotated[bool, Option(help="Whether the products have biases.")] = True,
+    dtype: Annotated[str, Option(help="What the layers compute in.")] = "bfloat16",
+    autocast: Annotated[bool, Option("--autocast", help="The parameters are float32.")] = False,
+    jobs: Annotated[int | None, Option(min=1, help="Compiles at once; else one a core.")] = None,
+) -> None:
+    """Compile a transformer's kernels into the cache, for any number of tokens. Needs no GPU."""
+    if not heads and (kv_heads or head_size):
+        raise BadParameter("give it with --kv-heads and --head-size", param_hint="--heads")
+    if heads and not head_size and hidden % heads:
+        raise BadParameter(
+            f"got {heads}; use a divisor of {hidden}, or give --head-size", param_hint="--heads"
+        )
+    if heads and heads % (kv_heads or heads):
+        raise BadParameter(f"got {kv_heads}; use a divisor of {heads}", param_hint="--kv-heads")
+    gpus = [_GPUS[name] for name in _several("--arch", arch, _GPUS)]
+    model = Model(
+        hidden=hidden,
+        ffn=ffn or 4 * hidden,
+        heads=heads or 0,
+        kv_heads=kv_heads or heads or 0,
+        head_size=head_size or hidden // (heads or 1),
+        activation=_one("--activation", activation, ACTIVATIONS),
+        centers=_one("--norm", norm.lower(), _NORMS) == "layernorm",
+        zero_centered_gamma=zero_centered_gamma,
+        bias=bias,
+        dtype=_one("--dtype", dtype, _DTYPES),
+        parameter_dtype="float32" if autocast else dtype,
+        recipes=tuple(_RECIPES[name] for name in _several("--recipe", recipe, _RECIPES)),
+    )
+    with failing_on(ValueError, SetupError, CudaError):
+        with console().status("Planning"):
+            needed = kernels_of(model.rehearse, gpus)
+        build.run(needed, jobs or len(os.sched_getaffinity(0)), console())

@@ -1,0 +1,7 @@
+"""Kernels and timed algorithms on disk, a file for each. docs/cache.md is its manual."""
+
+from te_rtc.runtime.cache.entry import ALGORITHM, KERNEL
+from te_rtc.runtime.cache.settings import Settings
+from te_rtc.runtime.cache.store import read, write, write_or_warn
+
+__all__ = ["ALGORITHM", "KERNEL", "Settings", "read", "write", "write_or_warn"]
