@@ -4,48 +4,31 @@ An array goes in, and the same kind comes out. Arrays on a GPU run the kernels o
 stream; arrays in host memory run the NumPy reference.
 """
 
-from te_rtc.array.activation import activation, activation_bwd
-from te_rtc.array.attention import attention, attention_bwd, attention_support
-from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
-from te_rtc.array.gemm import gemm
-from te_rtc.array.norm import layernorm, layernorm_bwd, rmsnorm, rmsnorm_bwd
-from te_rtc.array.scratch import scratch_bytes
-from te_rtc.array.softmax import softmax, softmax_bwd
-from te_rtc.core.errors import CudaError, SetupError
-from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
-from te_rtc.interop.fp8_array import Fp8Array
-from te_rtc.ops.attention import AttentionSaved
-from te_rtc.runtime.algorithms import gemm_algorithm
-from te_rtc.runtime.compiler import cache_stats
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "MXFP8",
-    "AttentionSaved",
-    "Block",
-    "CudaError",
-    "Current",
-    "Delayed",
-    "Fp8Array",
-    "Quantized",
-    "SetupError",
-    "activation",
-    "activation_bwd",
-    "attention",
-    "attention_bwd",
-    "attention_support",
-    "cache_stats",
-    "dequantize",
-    "gemm",
-    "gemm_algorithm",
-    "layernorm",
-    "layernorm_bwd",
-    "quantize",
-    "quantize_dbias",
-    "rmsnorm",
-    "rmsnorm_bwd",
-    "scratch_bytes",
-    "softmax",
-    "softmax_bwd",
-    "transpose",
-    "update_scale",
-]
+from te_rtc.core.hooks import creation_hooks
+
+if TYPE_CHECKING:
+    from te_rtc.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The public names load at the first use of one, so that an import alone costs nothing."""
+        api = import_module("te_rtc.api")
+        globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'te_rtc' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list({*__getattr__("__all__"), *globals()})
+
+
+def _register_pytrees() -> None:
+    if sys.modules.get("jax") is not None:
+        import_module("te_rtc.interop.pytrees").register()
+
+
+creation_hooks.append(_register_pytrees)

@@ -1,10 +1,12 @@
 """Element types, and the names that users and frameworks have for them."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -14,16 +16,15 @@ class DType:
 
     name: str  # as NumPy, PyTorch and JAX all spell it
     cuda: str  # the type in cuda_src/common/types.cuh
-    numpy: np.dtype[Any]
+    size: int  # in bytes
+    max: float  # the largest finite value of a floating-point type
 
-    @property
-    def size(self) -> int:
-        return self.numpy.itemsize
-
-    @property
-    def max(self) -> float:
-        """The largest finite value of a floating-point type."""
-        return float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call, unused-ignore]
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """ml_dtypes takes a second to import, and a program on GPU tensors never needs it."""
+        home = np if hasattr(np, self.name) else import_module("ml_dtypes")
+        scalar: type[np.generic] = getattr(home, self.name)
+        return np.dtype(scalar)
 
     def __repr__(self) -> str:
         return self.name
@@ -35,27 +36,26 @@ class DType:
 _BY_NAME: dict[str, DType] = {}
 
 
-def _define(scalar: Any, cuda: str, *aliases: str) -> DType:
-    dtype = DType(np.dtype(scalar).name, cuda, np.dtype(scalar))
-    _BY_NAME.update(dict.fromkeys((dtype.name, *aliases), dtype))
+def _define(name: str, cuda: str, size: int, largest: float = math.nan, alias: str = "") -> DType:
+    dtype = _BY_NAME[name] = _BY_NAME[alias or name] = DType(name, cuda, size, largest)
     return dtype
 
 
-float32 = _define(np.float32, "float", "fp32")
-float16 = _define(np.float16, "f16", "fp16")
-bfloat16 = _define(ml_dtypes.bfloat16, "bf16", "bf16")
-e4m3 = _define(ml_dtypes.float8_e4m3fn, "e4m3", "e4m3")
-e5m2 = _define(ml_dtypes.float8_e5m2, "e5m2", "e5m2")
-e8m0 = _define(ml_dtypes.float8_e8m0fnu, "e8m0", "e8m0")
-uint8 = _define(np.uint8, "u8")
-uint16 = _define(np.uint16, "u16")
-uint32 = _define(np.uint32, "u32")
+float32 = _define("float32", "float", 4, float.fromhex("1.fffffep127"), "fp32")
+float16 = _define("float16", "f16", 2, 65504.0, "fp16")
+bfloat16 = _define("bfloat16", "bf16", 2, float.fromhex("1.fep127"), "bf16")
+e4m3 = _define("float8_e4m3fn", "e4m3", 1, 448.0, "e4m3")
+e5m2 = _define("float8_e5m2", "e5m2", 1, 57344.0, "e5m2")
+e8m0 = _define("float8_e8m0fnu", "e8m0", 1, 2.0**127, "e8m0")
+uint8 = _define("uint8", "u8", 1)
+uint16 = _define("uint16", "u16", 2)
+uint32 = _define("uint32", "u32", 4)
 # Kernels only move these, so their bits are all that matters.
-bool_ = _define(np.bool_, "u8")
-int8 = _define(np.int8, "u8")
-int16 = _define(np.int16, "u16")
-int32 = _define(np.int32, "u32")
-int64 = _define(np.int64, "u64")
+bool_ = _define("bool", "u8", 1)
+int8 = _define("int8", "u8", 1)
+int16 = _define("int16", "u16", 2)
+int32 = _define("int32", "u32", 4)
+int64 = _define("int64", "u64", 8)
 
 ALL = tuple(dict.fromkeys(_BY_NAME.values()))
 FLOATS = (float32, float16, bfloat16)

@@ -1,6 +1,5 @@
 """How to quantize, and the result: FP8 data that travels with its scales."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
@@ -10,14 +9,12 @@ import numpy as np
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.errors import require_bool, require_choice, require_number
+from te_rtc.core.hooks import creation_hooks
 
 Array: TypeAlias = Any  # of any supported kind
 Layout: TypeAlias = Literal["rowwise", "colwise", "both"]
 Scaling: TypeAlias = Literal["delayed", "current", "mxfp8", "block"]
 ScaleOrder: TypeAlias = Literal["logical", "padded", "swizzled"]
-
-# Called whenever one of our JAX pytrees is made or unpickled. Each must be quick.
-creation_hooks: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True, eq=False)

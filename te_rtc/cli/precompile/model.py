@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import product
 
-import te_rtc as te
+from te_rtc.array.cast import dequantize, quantize
 from te_rtc.core.quantizers import Layout
 from te_rtc.interop.kind import Arrays
 from te_rtc.interop.outline import Outline
@@ -66,7 +66,7 @@ class Model:
         for layout in _LAYOUTS:
             how = recipe.quantizer("input", layout, Outline.of("float32", 1))
             for dtype in {self.dtype, "float32"}:
-                te.dequantize(te.quantize(x, how), dtype=dtype)
+                dequantize(quantize(x, how), dtype=dtype)
         if isinstance(recipe, DelayedScaling):
             recipe.update("input", Outline.of("float32", 2, 1), Outline.of("float32", 1))
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from te_rtc.core.quantizers import Array, creation_hooks
+from te_rtc.core.hooks import creation_hooks
+from te_rtc.core.quantizers import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from te_rtc.core.errors import SetupError
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}
@@ -26,7 +28,7 @@ class Settings:
         if on_miss not in ("compile", "error"):
             raise SetupError(f"TE_RTC_CACHE_MISS is {on_miss!r}; use 'compile' or 'error'")
         return Settings(
-            folder=_path(chosen) if chosen else _platform_folder(),
+            folder=_path(chosen) if chosen else platformdirs.user_cache_path("te_rtc"),
             is_default=not chosen,
             read_only=tuple(_path(other) for other in others if other),
             limit=_bytes(os.environ.get("TE_RTC_CACHE_LIMIT") or "1G"),
@@ -41,12 +43,6 @@ class Settings:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # unlike Path's, this bears a user with no home
-
-
-def _platform_folder() -> Path:
-    import platformdirs  # here, since `import te_rtc` must be quick
-
-    return platformdirs.user_cache_path("te_rtc")
 
 
 def _bytes(text: str) -> int:

@@ -2,6 +2,7 @@
 writer renames a whole file into place, and each reader checks what it has read."""
 
 import os
+import tempfile
 import time
 import warnings
 from contextlib import suppress
@@ -40,8 +41,6 @@ def _is_due_a_stamp(settings: Settings, place: Path, found: entry.Entry) -> bool
 
 def write(key: str, suffix: str, label: str, payload: bytes) -> None:
     """Raises OSError if it cannot."""
-    import tempfile  # here, since `import te_rtc` must be quick
-
     settings, content = Settings.now(), entry.encode(key, label, payload)
     place = settings.folder
     if place in settings.read_only:

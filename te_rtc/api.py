@@ -1,0 +1,47 @@
+"""The public names of te_rtc."""
+
+from te_rtc.array.activation import activation, activation_bwd
+from te_rtc.array.attention import attention, attention_bwd, attention_support
+from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
+from te_rtc.array.gemm import gemm
+from te_rtc.array.norm import layernorm, layernorm_bwd, rmsnorm, rmsnorm_bwd
+from te_rtc.array.scratch import scratch_bytes
+from te_rtc.array.softmax import softmax, softmax_bwd
+from te_rtc.core.errors import CudaError, SetupError
+from te_rtc.core.quantizers import MXFP8, Block, Current, Delayed, Quantized
+from te_rtc.interop.fp8_array import Fp8Array
+from te_rtc.ops.attention import AttentionSaved
+from te_rtc.runtime.algorithms import gemm_algorithm
+from te_rtc.runtime.compiler import cache_stats
+
+__all__ = [
+    "MXFP8",
+    "AttentionSaved",
+    "Block",
+    "CudaError",
+    "Current",
+    "Delayed",
+    "Fp8Array",
+    "Quantized",
+    "SetupError",
+    "activation",
+    "activation_bwd",
+    "attention",
+    "attention_bwd",
+    "attention_support",
+    "cache_stats",
+    "dequantize",
+    "gemm",
+    "gemm_algorithm",
+    "layernorm",
+    "layernorm_bwd",
+    "quantize",
+    "quantize_dbias",
+    "rmsnorm",
+    "rmsnorm_bwd",
+    "scratch_bytes",
+    "softmax",
+    "softmax_bwd",
+    "transpose",
+    "update_scale",
+]
