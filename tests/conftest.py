@@ -4,6 +4,7 @@ backend          the reference, the kernels on the CPU and the kernels on the GP
 kernel_backend   each kernel path once, for wide sweeps
 gpu_backend      each array library on the GPU
 main_loop        PyTorch on the GPU, on its own path and on that of capability 8.0
+cuda             a stand-in for the driver
 platform         the CPU, then the GPU, as JAX's default device; jax_on_cpu is the first alone
 """
 
@@ -22,9 +23,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
 
+from te_rtc.cli import app
 from te_rtc.core.gpu import ARCHITECTURES
 from tests import backends
+from tests.stand_in_driver import cuda  # noqa: F401
 
 settings.register_profile(
     "seeded",
@@ -45,6 +49,7 @@ def pytest_addoption(parser):
         metavar="80,89,90",
         help="also run the paths of these compute capabilities on the GPU at hand",
     )
+    parser.addoption("--calls", type=int, default=1280, help="random calls to make on the GPU")
 
 
 def _forced_backends(config):
@@ -131,6 +136,14 @@ def gpu_backend(request):
 @pytest.fixture
 def main_loop(request):
     yield from _use(request)
+
+
+@pytest.fixture
+def invoke():
+    """Runs te-rtc in this process, where a test can stand in for the machine."""
+    return lambda *args: CliRunner().invoke(
+        app, list(map(str, args)), env={"COLUMNS": "1000"}, catch_exceptions=False
+    )
 
 
 def _as_jax_default(backend):

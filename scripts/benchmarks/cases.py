@@ -16,6 +16,7 @@ PEER_TITLES = {
     "first": "First algorithm",
     "flash": "Flash",
     "baseline": "Baseline",
+    "tenth": "A tenth of the rows",
 }
 WINDOW_KEYS = 1024
 # As many tokens as four sequences of 4096, and within 0.1% as many pairs of them.
@@ -51,6 +52,10 @@ def _attention(
     return Family(dict.fromkeys(cases, 0), peers, tuple(shapes), fixed=fixed, capability=capability)
 
 
+_SCALED = (
+    *("quantize", "cast_transpose_dbias", "mxfp8_both", "dgelu_dbias_ct"),
+    *("layernorm", "layernorm_bwd", "softmax", "fp8_split"),
+)
 FAMILIES = {
     "cast": Family(
         {
@@ -82,7 +87,12 @@ FAMILIES = {
         ("8192x8192x8192", "16384x4096x4096", "128x14336x4096"),
     ),
     "gemm_scaled": Family({"block": 0, "mxfp8": 0}, ("bf16",), ("8192x8192x8192",)),
-    "host": Family({"quantize": 0}, ("torch",), ("128x128",), fixed=True),
+    "host": Family(
+        dict.fromkeys(("quantize", "rmsnorm", "activation"), 0),
+        ("torch",),
+        ("128x128",),
+        fixed=True,
+    ),
     "norm": Family(
         {
             "layernorm": 4,
@@ -100,6 +110,13 @@ FAMILIES = {
         (),
         ("98304x768", "16384x5120", "1024x65536", RAGGED_WIDTH),  # 2^26 elements or more
         fixed=True,
+    ),
+    "scaling": Family(
+        dict.fromkeys(_SCALED, 0),
+        ("tenth",),
+        ("163840x4096", "540160x4096"),  # the second is past 2^31 elements
+        fixed=True,
+        own_shapes={"fp8_split": ("163840x4096x4096", "540160x4096x4096")},
     ),
     "attention": _attention(("cudnn", "flash")),
     "attention_portable": _attention(("flash",), capability=80),

@@ -45,6 +45,7 @@ def te_rtc_case(case: str, data: Inputs) -> Call | None:
         "mxfp8_both": lambda: partial(te.quantize, data.x, te.MXFP8(layout="both")),
         "block_1x128": lambda: partial(te.quantize, data.x, te.Block((1, 128))),
         "block_128x128": lambda: partial(te.quantize, data.x, te.Block((128, 128))),
+        "activation": lambda: partial(te.activation, data.x, "gelu"),
         "gelu_fp8": lambda: partial(te.activation, data.x, "gelu", quantize=rowwise),
         "swiglu_fp8": lambda: partial(te.activation, data.x, "swiglu", quantize=rowwise),
         "dgelu_dbias_ct": lambda: partial(

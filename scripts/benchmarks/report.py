@@ -39,18 +39,24 @@ def _peak(*sides: str) -> Callable[[Row], str]:
     return cell
 
 
+def _scales(row: Row) -> bool:
+    return row["family"] == "scaling"
+
+
 COLUMNS: dict[str, Callable[[Row], str]] = {
     "Case": lambda row: row["case"],
     "Shape": lambda row: row["shape"],
     "te_rtc": lambda row: f"{row['us']:.1f}",
     **{title: _peer_cell(peer) for peer, title in PEER_TITLES.items()},
-    "Speed-up": lambda row: f"{gain:.2f}" if (gain := speedup(row)) else "",
+    "Speed-up": lambda row: f"{gain:.2f}" if (gain := speedup(row)) and not _scales(row) else "",
+    "Growth": lambda row: f"{1 / gain:.2f}" if (gain := speedup(row)) and _scales(row) else "",
     "Of copy": lambda row: f"{row['of_copy']:.2f}" if "of_copy" in row else "",
     "Ragged": lambda row: f"{row['ragged']['of_aligned']:.2f}" if "ragged" in row else "",
     "TFLOP/s": _teraflops(None),
     **{f"{PEER_TITLES[peer]} TFLOP/s": _teraflops(peer) for peer in ("cudnn", "flash")},
     "Peak MiB": _peak(OURS),
-    "BF16's peak MiB": _peak(*PEER_TITLES),
+    "BF16's peak MiB": _peak("compile", "bf16"),
+    "A tenth's peak MiB": _peak("tenth"),
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from scripts.benchmarks.cases import LARGEST, LAYER, LLAMA, PEER_TITLES, RAGGED_WIDTH, Task, select
-from scripts.benchmarks.record import Row, speedup
+from scripts.benchmarks.record import OURS, Row, speedup
 
 # The least geometric mean of the speed-ups, and the least share of the copy rate.
 MEMORY_BOUND = {
@@ -53,6 +53,14 @@ def _over(peer: str) -> Callable[[Row], float | None]:
 
 def _host_cost(row: Row) -> float | None:
     return row["us"] / row["peers"]["torch"] if "torch" in row["peers"] else None
+
+
+def _time_growth(row: Row) -> float:
+    return row["us"] / row["peers"]["tenth"]
+
+
+def _memory_growth(row: Row) -> float:
+    return row["peak_mib"][OURS] / row["peak_mib"]["tenth"]
 
 
 def _of_copy(row: Row) -> float | None:
@@ -103,7 +111,10 @@ def verdicts(rows: list[Row]) -> Iterator[Verdict]:
     yield from judge("widths: of the copy rate, aligned", aligned, _of_copy, "at least", 0.80)
     yield from judge("widths: of the copy rate, ragged", odd, _of_copy, "at least", 0.50)
     yield from judge("gemm: least speed-up", select(["gemm"]), speedup, "at least", 0.98)
-    yield from judge("host: cost over `x * 2`", select(["host"]), _host_cost, "at most", 3)
+    yield from judge("host: cost over `x * 2`", select(["host"]), _host_cost, "at most", 2)
+    for what, growth in ("time", _time_growth), ("memory", _memory_growth):
+        title = f"scaling: {what} of ten times the rows"
+        yield from judge(title, select(["scaling"]), growth, "at most", 11)
     for family, peer, limits in ATTENTION_MEANS:
         for prefix, limit in limits.items():
             tasks = [task for task in select([family]) if task.case.startswith(prefix)]

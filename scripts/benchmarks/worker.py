@@ -19,6 +19,7 @@ from scripts.benchmarks.cases import FAMILIES, Task, extents
 from scripts.benchmarks.ours import te_rtc_case
 from scripts.benchmarks.record import OURS, Row
 from scripts.benchmarks.rows import new_row
+from scripts.benchmarks.scaling import ScalingJob
 from scripts.benchmarks.training import TrainingJob
 from scripts.compiles import watch_loads
 from scripts.yardstick import timing
@@ -39,7 +40,8 @@ def run(tasks: list[Task], peers: list[str], folder: Path, until: float, steps: 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the workers are the parallelism
     steps.probe = lambda: torch.randn(1, device="cuda").item()
     todo = [task for task in tasks if str(task) not in steps.recorded]
-    jobs = [(TrainingJob if task.is_training else Job)(task, peers, steps) for task in todo]
+    special = {"training": TrainingJob, "scaling": ScalingJob}
+    jobs = [special.get(task.family, Job)(task, peers, steps) for task in todo]
     steps.record("missing", [peer for job in jobs for peer in job.missing])
     for job in jobs:
         # Not the products: their first call may time cuBLASLt's algorithms.

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from scripts.benchmarks.cases import FAMILIES
 from scripts.benchmarks.ours import with_algorithm
 from scripts.yardstick import te_c
 from scripts.yardstick.compile_peer import compile_case
@@ -19,7 +20,7 @@ def torch_case(case: str, data: Inputs) -> Call | None:
         fast = case == "fp8_fast"
         return partial(torch._scaled_mm, *operands, out_dtype=BF16, use_fast_accum=fast)
     x = data.x
-    return (lambda: x * 2) if case == "quantize" else None
+    return (lambda: x * 2) if case in FAMILIES["host"].cases else None
 
 
 def bf16_case(case: str, data: Inputs) -> Call:

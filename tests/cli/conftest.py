@@ -4,17 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
-
-from te_rtc.cli import app
-
-
-@pytest.fixture
-def invoke():
-    """Runs te-rtc in this process, where a test can stand in for the machine."""
-    return lambda *args: CliRunner().invoke(
-        app, list(map(str, args)), env={"COLUMNS": "1000"}, catch_exceptions=False
-    )
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from te_rtc.runtime import compiler, devices
 
 
 def test_versions_and_cache(spawn, tmp_path):
-    for name in ("a.kernel", "b.kernel", "c.draft"):
+    for name in ("a" * 64 + ".kernel", "b" * 64 + ".kernel", "c.kernel"):
         (tmp_path / name).write_bytes(bytes(1500))
     result = spawn("info", TE_RTC_CACHE_DIR=str(tmp_path))
     assert result.returncode == 0, result.stderr

@@ -120,13 +120,16 @@ def test_torch_tensors_without_plain_memory_are_refused():
         copy(torch.eye(4).to_sparse())
 
 
-def test_import_loads_no_framework_and_no_driver():
+def test_import_loads_nothing_and_the_api_no_framework_and_no_driver():
     run_python("""
 import sys
 import te_rtc
-te_rtc.Fp8Array
-loaded = sys.modules.keys() & {"cupy", "torch", "jax", "cuda.bindings.driver", "nvmath"}
-assert not loaded, loaded
+assert "numpy" not in sys.modules
+assert set(te_rtc.__all__) <= set(dir(te_rtc)) and not hasattr(te_rtc, "absent")
+from te_rtc import *
+Current(epsilon=1), Fp8Array
+slow = {"cupy", "torch", "jax", "cuda.bindings.driver", "nvmath", "ml_dtypes"}
+assert not slow & sys.modules.keys(), slow & sys.modules.keys()
 """)
 
 

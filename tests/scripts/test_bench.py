@@ -29,7 +29,7 @@ def test_the_record_has_one_card_to_a_family():
 
 def test_selection():
     attention, gemm, training = 24 + 24 + 4 + 4 + 8, 2 * 3 + 2 + 2 * 2, 4 + 1 + 2 + 7
-    others = 6 * 3 + 8 * 3 + 1 + 6 * 3 + 4 * 3 + 3 * 4
+    others = 6 * 3 + 8 * 3 + 3 + 6 * 3 + 4 * 3 + 3 * 4 + 8 * 2
     assert len(select(FAMILIES)) == attention + gemm + training + others
     assert select(["training"], shapes=["8x8x8"]) == [Task("training", "linear_current", "8x8x8")]
     assert select(FAMILIES, ["rmsnorm"], ["8x8"]) == [Task("norm", "rmsnorm", "8x8")]
@@ -139,10 +139,19 @@ def test_training_is_judged_at_its_full_sizes_alone():
 
 
 def test_upper_bounds():
-    host = row(*select(["host"]), us=31.0, peers={"torch": 10.0}, compile_s=0.5)
+    host = row(select(["host"])[0], us=21.0, peers={"torch": 10.0}, compile_s=0.5)
     assert outcomes([host]) == {
-        "host: cost over `x * 2`": ("3.100", "missed"),
+        "host: cost over `x * 2`": ("2.100", "missed"),
         "cold compile, seconds": ("0.500", "met"),
+    }
+
+
+def test_growth_is_judged_in_time_and_in_memory():
+    peaks = {"te_rtc": 120, "tenth": 10}
+    rows = [row(t, us=105.0, peers={"tenth": 10.0}, peak_mib=peaks) for t in select(["scaling"])]
+    assert outcomes(rows) == {
+        "scaling: time of ten times the rows": ("10.500", "met"),
+        "scaling: memory of ten times the rows": ("12.000", "missed"),
     }
 
 

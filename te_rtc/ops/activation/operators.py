@@ -1,6 +1,7 @@
 """The forward and backward operators. They define the values; `Sinks` stores them."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -115,7 +116,7 @@ class Forward(_Activation):
 
     def reference(self, args: HostArrays) -> HostArrays:
         x = args["x"]
-        y = np.prod([value for value, _ in self._points(x)], axis=0)
+        y = reduce(np.multiply, (value for value, _ in self._points(x)))
         return self._sinks(x.shape, as_dtype(x.dtype)).reference(y, args)
 
     def plan(self, gpu: Gpu, args: Specs) -> Plan:

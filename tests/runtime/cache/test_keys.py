@@ -1,52 +1,20 @@
-"""The disk cache, through the real NVRTC."""
+"""When a kernel is compiled and when it is loaded, through the real NVRTC."""
 
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
 import te_rtc as te
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.core.kernel import Kernel
-from te_rtc.runtime import cache, compiler
+from te_rtc.runtime import compiler
 from tests.interop.cases import run_python
+from tests.runtime.cache.kernels import HOPPER, KERNEL, Config, as_a_new_process
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="cuda-bindings is not installed")
-
-HOPPER = ARCHITECTURES[90]
-SOURCE = """#include "value.cuh"
-namespace te {
-template <class Cfg> __global__ void fill(int* out) { *out = kValue + Cfg::kExtra; }
-}
-"""
-
-
-@dataclass(frozen=True)
-class Config:
-    extra: int = 0
-
-
-KERNEL = Kernel("fill.cu", "fill", Config())
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    """An empty cache, and one small kernel in place of cuda_src."""
-    (tmp_path / "fill.cu").write_text(SOURCE)
-    (tmp_path / "value.cuh").write_text("constexpr int kValue = 1;")
-    monkeypatch.setenv("TE_RTC_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(compiler, "SOURCE_ROOT", tmp_path)
-    monkeypatch.setattr(compiler, "_shipped_sources", compiler._shipped_sources.__wrapped__)
-    monkeypatch.setattr(compiler, "_binaries", {})
-    monkeypatch.setattr(compiler, "_origins", [])
-    return tmp_path / "cache"
-
-
-def as_a_new_process(kernel=KERNEL, gpu=HOPPER):
-    compiler._binaries.clear()
-    return compiler.compile_kernel(kernel, gpu)
 
 
 def test_memory_then_disk_then_nvrtc(folder):
@@ -102,13 +70,6 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     assert te.cache_stats() == (2, 1)
 
 
-def test_an_entry_under_another_key_is_ignored(folder):
-    cache.write("a", b"payload")
-    assert cache.read("a") == b"payload"
-    (folder / f"a{cache.SUFFIX}").rename(folder / f"b{cache.SUFFIX}")
-    assert cache.read("b") is None
-
-
 def test_an_unwritable_folder_warns_once_and_kernels_stay_in_memory(folder):
     folder.touch()  # a file in its place stops even root
     with warnings.catch_warnings(record=True) as caught:
@@ -119,14 +80,6 @@ def test_an_unwritable_folder_warns_once_and_kernels_stay_in_memory(folder):
     assert str(folder) in message
     assert "TE_RTC_CACHE_DIR" in message
     assert te.cache_stats() == (2, 0)
-
-
-def test_a_failed_rename_leaves_no_draft(folder):
-    (folder / f"a{cache.SUFFIX}").mkdir(parents=True)
-    with pytest.warns(RuntimeWarning, match="cannot write"):
-        cache.write("a", b"payload")
-    assert [entry.name for entry in folder.iterdir()] == [f"a{cache.SUFFIX}"]
-    assert cache.read("a") is None
 
 
 def test_a_compile_error_shows_the_log_and_stores_nothing(folder):
@@ -147,29 +100,38 @@ def test_racing_threads_compile_once(folder):
     assert te.cache_stats() == (1, 0)
 
 
-def test_the_default_folder_is_the_platforms(monkeypatch, tmp_path):
+def test_a_miss_can_be_an_error(folder, monkeypatch):
+    binary = as_a_new_process()
+    monkeypatch.setenv("TE_RTC_CACHE_MISS", "error")
+    assert as_a_new_process() == binary
+    with pytest.raises(te.SetupError, match=rf"{folder} has no kernel fill for sm_90a.*precompile"):
+        as_a_new_process(replace(KERNEL, config=Config(1)))
+    assert te.cache_stats() == (1, 1)
+
+
+def test_a_read_only_folder_serves_and_is_never_written(folder, monkeypatch):
+    binary = as_a_new_process()
+    (stored,) = folder.iterdir()
+    os.utime(stored, (0, 0))
+    monkeypatch.setenv("TE_RTC_CACHE_READ_ONLY", f"{folder}-absent{os.pathsep}{folder}")
+    monkeypatch.setenv("TE_RTC_CACHE_DIR", f"{folder}-own")
+    assert as_a_new_process() == binary
+    as_a_new_process(replace(KERNEL, config=Config(1)))
+    assert te.cache_stats() == (2, 1)
+    assert [(file, file.stat().st_mtime) for file in folder.iterdir()] == [(stored, 0)]
+    assert len(os.listdir(f"{folder}-own")) == 1
+
+
+def test_a_home_that_cannot_be_written(folder, monkeypatch):
+    (home := folder.parent / "home").touch()  # a file in its place stops even root
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    with warnings.catch_warnings(action="error"):
+        as_a_new_process()
+    assert len(os.listdir(folder)) == 1
     monkeypatch.delenv("TE_RTC_CACHE_DIR")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache.directory() == tmp_path / "te_rtc"
-
-
-COMPILE_FOUR = """
-import te_rtc as te
-from te_rtc.core.gpu import ARCHITECTURES
-from te_rtc.core.kernel import Kernel
-from te_rtc.ops.update_scale import UpdateScaleConfig
-from te_rtc.runtime.compiler import compile_kernel
-for lanes in (4, 8, 16, 32):
-    kernel = Kernel("scaling/update_scale.cu", "update_scale", UpdateScaleConfig(lanes=lanes))
-    assert compile_kernel(kernel, ARCHITECTURES[90]).image.startswith(b"\\x7fELF")
-"""
-
-
-def test_racing_processes_leave_a_cache_from_which_the_next_compiles_nothing(tmp_path):
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: run_python(COMPILE_FOUR, TE_RTC_CACHE_DIR=str(tmp_path)), range(4)))
-    assert [entry.suffix for entry in tmp_path.iterdir()] == [cache.SUFFIX] * 4
-    run_python(COMPILE_FOUR + "assert te.cache_stats() == (0, 4)", TE_RTC_CACHE_DIR=str(tmp_path))
+    with pytest.warns(RuntimeWarning, match=f"cannot write its kernel cache in {home}"):
+        assert as_a_new_process().image.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

@@ -8,13 +8,14 @@ from te_rtc.runtime import bindings, devices, driver
 
 
 class StandInDriver:
-    """An H100 that loads any module and records what it is asked to do."""
+    """Any number of H100s, which load any module and record what they are asked to do."""
 
     def __init__(self, real):
         self._real, self._ok = real, real.CUresult.CUDA_SUCCESS
         self.capability, self.version = 90, 99_000
         self.captures = {}  # the capture's id, for each stream that is being captured
         self.mode = real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        self.contexts = []  # the stack; the last is current
         self.calls = []
 
     def __getattr__(self, name):
@@ -25,7 +26,8 @@ class StandInDriver:
             return real
 
         def call(*args):
-            self.calls.append(SimpleNamespace(name=name, args=args, mode=self.mode))
+            state = {"mode": self.mode, "context": self._answer("cuCtxGetCurrent")[0]}
+            self.calls.append(SimpleNamespace(name=name, args=args, **state))
             return self._ok, *self._answer(name, *args)
 
         return call
@@ -34,6 +36,16 @@ class StandInDriver:
         match name:
             case "cuInit":
                 return ()
+            case "cuDeviceGet":
+                return args
+            case "cuDevicePrimaryCtxRetain":
+                return (f"context {args[0]}",)
+            case "cuCtxGetCurrent":
+                return (self.contexts[-1] if self.contexts else None,)
+            case "cuCtxPushCurrent":
+                self.contexts.append(*args)
+            case "cuCtxPopCurrent":
+                return (self.contexts.pop(),)
             case "cuDeviceGetName":
                 return (b"Stand-in\0",)
             case "cuDriverGetVersion":

@@ -1,0 +1,185 @@
+import os
+import re
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import te_rtc as te
+import te_rtc.torch as tet
+from te_rtc.cli.precompile import build
+from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.interop import dispatch
+from te_rtc.interop.outline import Outline, kernels_of
+from te_rtc.runtime import compiler, devices
+from tests.interop.cases import run_python
+from tests.torch.steps import RECIPES
+
+LLAMA = "--activation", "swiglu", "--norm", "rmsnorm", "--no-bias", "--kv-heads", 1
+
+
+@pytest.fixture
+def planned(invoke, monkeypatch):
+    """The kernels that the command would compile."""
+
+    def plan(*options):
+        needed = set()
+        monkeypatch.setattr(build, "run", lambda found, *_: needed.update(found))
+        assert invoke("precompile", *options).exit_code == 0
+        return needed
+
+    return plan
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Gains the kernels that each call on the reference would launch on Hopper and on Ampere."""
+    found, check = set(), dispatch._check
+
+    def note(operator, arrays):
+        kind, call = check(operator, arrays)
+        for gpu in ARCHITECTURES[80], ARCHITECTURES[90]:
+            found.update((kernel, gpu) for kernel in call.plan(gpu).kernels)
+        return kind, call
+
+    monkeypatch.setattr(dispatch, "_check", note)
+    monkeypatch.setattr(dispatch, "prepared", {})
+    return found
+
+
+def exercise(model, dtype, context=nullcontext):
+    for shape in (1, 1), (3, 1), (25, 2), (32, 3):
+        x = torch.randn(*shape, 128, dtype=dtype, requires_grad=shape[0] > 3)
+        with context():
+            model.train()(x).sum().backward()
+            with tet.cached_weights(model):
+                model(x).square().mean().backward()
+            with torch.no_grad():
+                model.eval()(x)
+        tet.update_scales(model)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_covers_a_transformer_layer(planned, launched, recipe):
+    layer = tet.TransformerLayer(128, 512, 2, params_dtype=torch.bfloat16, recipe=RECIPES[recipe])
+    exercise(layer, torch.bfloat16)
+    assert len(launched) > 30
+    assert not launched - planned(
+        "--hidden", 128, "--heads", 2, "--arch", "80,90", "--recipe", recipe
+    )
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_it_covers_llamas_layer_and_a_converted_llama(planned, launched, autocast):
+    transformers, dtype = (
+        pytest.importorskip("transformers"),
+        [torch.bfloat16, torch.float32][autocast],
+    )
+    context = (lambda: torch.autocast("cpu", torch.bfloat16)) if autocast else nullcontext
+    options = {"activation": "swiglu", "normalization": "RMSNorm", "bias": False}
+    exercise(tet.TransformerLayer(128, 200, 2, 1, params_dtype=dtype, **options), dtype, context)
+
+    class Llama(nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 1}
+            heads = {"vocab_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+            self.inner = transformers.LlamaModel(transformers.LlamaConfig(**sizes, **heads))
+
+        def forward(self, x):
+            return self.inner(inputs_embeds=x).last_hidden_state
+
+    tet.convert(model := Llama().to(dtype))
+    exercise(model, dtype, context)
+    sizes = "--hidden", 128, "--ffn", 200, "--heads", 2, *LLAMA, *["--autocast"] * autocast
+    assert not launched - planned(*sizes, "--arch", "80,90")
+
+
+def test_rows_from_1_to_2048_need_nothing_more(planned):
+    def calls():
+        for rows in range(1, 2049):
+            te.quantize(Outline.of("bfloat16", rows, 4096), te.Current())
+            te.rmsnorm(Outline.of("bfloat16", rows, 4096), Outline.of("bfloat16", 4096))
+
+    needed = planned("--hidden", 4096, "--norm", "rmsnorm", "--arch", 90)
+    assert set(kernels_of(calls, [ARCHITECTURES[90]])) <= needed
+
+
+@pytest.fixture
+def few_kernels(monkeypatch, tmp_path):
+    """Real compiles into an empty cache, of the quickest kernels alone."""
+    run = build.run
+    quick = lambda needed, *rest: run([e for e in needed if e[0].name == "sum_rows"], *rest)  # noqa: E731
+    monkeypatch.setattr(build, "run", quick)
+    monkeypatch.setenv("TE_RTC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TE_RTC_CACHE_MISS", "error")
+    return "precompile", "--hidden", 64, "--arch", "80,120"
+
+
+def test_it_compiles_with_progress_and_only_once(few_kernels, invoke, tmp_path):
+    first, second = invoke(*few_kernels), invoke(*few_kernels)
+    assert re.search(
+        r"Compiled 1 of 2\nCompiled 2 of 2\n2 kernels for sm_80, sm_120a", first.output
+    )
+    assert "2 compiled into" in first.output
+    assert "0 compiled into" in second.output
+    assert len(os.listdir(tmp_path / "cache")) == 2
+
+
+def test_it_fails_if_the_kernels_do_not_stay(few_kernels, invoke, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "_compile", lambda *_: compiler.Binary(bytes(900), "", ""))
+    monkeypatch.setenv("TE_RTC_CACHE_LIMIT", "1500")
+    result = invoke(*few_kernels, "--jobs", 1)
+    assert result.exit_code == 1
+    assert "raise TE_RTC_CACHE_LIMIT" in result.output
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TE_RTC_CACHE_DIR", str(tmp_path / "file"))
+    result = invoke(*few_kernels)
+    assert result.exit_code == 1
+    assert "cannot write to" in result.output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--arch 75", "--arch: got '75'; use one of 80, 86"),
+        ("--recipe current,fp4", "--recipe: got 'fp4'"),
+        ("--activation gelu;", "--activation: got 'gelu;'"),
+        ("--norm batchnorm", "--norm: got 'batchnorm'"),
+        ("--dtype e4m3", "--dtype: got 'e4m3'"),
+        ("--heads 3", "--heads: got 3; use a divisor of 64"),
+        ("--heads 4 --kv-heads 3", "--kv-heads: got 3; use a divisor of 4"),
+        ("--head-size 64", "--heads: give it with"),
+        ("--heads 1 --head-size 512", "head size 512; use one from 1 to 256"),
+        ("--hidden 0", "--hidden"),
+    ],
+)
+def test_a_bad_option_compiles_nothing(options, message, invoke, tmp_path, monkeypatch):
+    monkeypatch.setenv("TE_RTC_CACHE_DIR", str(tmp_path))
+    result = invoke("precompile", "--hidden", 64, "--arch", 90, *options.split())
+    assert result.exit_code != 0
+    assert message in result.output
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(300)
+def test_a_layer_then_trains_on_the_gpu_with_no_compile(spawn, tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch is not built for CUDA")
+    arch, folder = str(devices.get(0).gpu.capability), {"TE_RTC_CACHE_DIR": str(tmp_path)}
+    options = "--hidden", "4096", "--heads", "32", "--arch", arch, "--jobs", "4"
+    done = spawn("precompile", *options, without=("torch",), CUDA_VISIBLE_DEVICES="", **folder)
+    assert done.returncode == 0, done.stderr
+    program = """
+import torch, te_rtc as te, te_rtc.torch as tet
+layer = tet.TransformerLayer(4096, 16384, 32, params_dtype=torch.bfloat16, device="cuda")
+x = torch.randn(2048, 1, 4096, dtype=torch.bfloat16, device="cuda")
+for rows in range(1, 2049):
+    te.quantize(x[:rows], te.Current())
+    if rows % 97 == 1 or rows % 512 == 0:
+        layer(x[:rows]).square().mean().backward()
+assert te.cache_stats().compiled == 0 < te.cache_stats().loaded
+"""
+    run_python(program, TE_RTC_CACHE_MISS="error", **folder)
