@@ -152,7 +152,7 @@ class Row {
 // first pass, in twice the registers. So each pass sees the words through a zero of its own, which
 // the assembler cannot tell is zero. All lanes must construct it together.
 class Unpacker {
-  const u32 zero_ = bit_cast<u32>(ptx::shuffle_xor(bit_cast<float>(threadIdx.y), 1));
+  u32 zero_ = bit_cast<u32>(ptx::shuffle_xor(bit_cast<float>(threadIdx.y), 1));
 
  public:
   template <class T, int kCount>

@@ -49,10 +49,21 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   }();
   keep_loads_together();
 
+  // A long share of a row stays packed, in half the registers, and each pass computes it anew.
+  constexpr bool kRecomputes = Cfg::kChunks * Cfg::kVector > 48 && sizeof(typename Cfg::Input) < 4;
+  Unpacker unpack;
+  const auto between_passes = [&](auto f) {
+    if constexpr (kRecomputes) {
+      return f;
+    } else {
+      return row.keep(f);
+    }
+  };
+
   using Values = typename R::Values;
-  const auto z = row.keep([&](auto at) {
+  const auto z = between_passes([&](auto at) {
     if (!keys.sees(at)) return Values{};
-    const Values scaled = widen(x(at)) * args.scale;
+    const Values scaled = (kRecomputes ? unpack(x(at)) : widen(x(at))) * args.scale;
     const auto bytes = mask(at);
     const auto masked = Values::of([&](int i) { return bytes[i] == 1 ? kMasked : scaled[i]; });
     return keys.trim(at, masked, minus_infinity);
@@ -64,7 +75,8 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   });
   top = reduce.within_warp(top, Max());
 
-  const auto exponential = row.keep([&](auto at) {
+  if constexpr (kRecomputes) unpack = {};
+  const auto exponential = between_passes([&](auto at) {
     if (!keys.sees(at)) return z(at);
     const Values exponent = (z(at) - top) * kLog2E;
     return Values::of([&](int i) { return ptx::exp2(exponent[i]); });
@@ -85,6 +97,7 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
     weight = weigh(top);
   }
   const float factor = Cfg::kMasked && row_top == kMasked ? 0 : weight / sum;  // all masked: zeros
+  if constexpr (kRecomputes) unpack = {};
   row.store(args.y, [&](auto at) {
     if (!keys.sees(at)) return typename R::template Chunk<typename Cfg::Input>{};
     return narrow<typename Cfg::Input>(keys.trim(at, exponential(at) * factor, 0));

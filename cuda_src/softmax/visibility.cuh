@@ -33,9 +33,9 @@ struct Visibility {
   }
 
   // Whether any key of the chunk is visible. Whole warps mostly agree, so a branch skips the work.
-  // It is never known at compile time: the assembler would put a sure chunk's work among the loads.
+  // A vector's never is known at compile time, or the assembler would put its work among the loads.
   TE_DEVICE bool sees(typename R::Place at) const {
-    return at.inside && (!Cfg::kCausal || at.col < limit);
+    return (Cfg::kVector > 1 ? at.inside : at.in_width) && (!Cfg::kCausal || at.col < limit);
   }
 
   // A seen chunk, with `filler` at its hidden keys. Only the one on the diagonal has any.

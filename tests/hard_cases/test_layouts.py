@@ -39,7 +39,11 @@ def test_no_rows(gpu_or_reference, name):
 @every_operator
 @pytest.mark.parametrize("view", [np.asfortranarray, stepped, one_value], ids=lambda f: f.__name__)
 def test_any_strides(gpu_or_reference, name, view):
-    call = viewed(typical(name), view)
+    call = typical(name)
+    if name == "attention_bwd" and view is one_value:  # the others must fit the forward pass
+        call = call.with_arguments(do=view(call.arguments["do"]))
+    else:
+        call = viewed(call, view)
     dense = viewed(call, np.ascontiguousarray)
     assert_right(gpu_or_reference, dense, call(call.on(gpu_or_reference)))
 

@@ -150,8 +150,8 @@ def test_growth_is_judged_in_time_and_in_memory():
     peaks = {"te_rtc": 120, "tenth": 10}
     rows = [row(t, us=105.0, peers={"tenth": 10.0}, peak_mib=peaks) for t in select(["scaling"])]
     assert outcomes(rows) == {
-        "scaling: time of ten times the rows": ("10.500", "met"),
-        "scaling: memory of ten times the rows": ("12.000", "missed"),
+        "scaling: time of ten times the rows": ("10.50", "met"),
+        "scaling: memory of ten times the rows": ("12.00", "missed"),
     }
 
 
