@@ -33,8 +33,11 @@ def choose(gpu: Gpu, job: RowJob) -> Tuning:
         tuning = Tuning(16 if job.cols <= 65536 else 32)
     elif job.kernel == "softmax_forward":
         tuning = Tuning()
-        if hopper and job.causal and job.cols > 4096:
-            # A causal row loads half as much, so it takes more rows in flight to fill the bus.
+        # A causal row loads half as much, and a cluster waits longer: it takes more rows in flight
+        # to fill the bus. Past 48 elements the kernel keeps them packed.
+        if hopper and not job.others and job.cols > (8192 if job.causal else 16384):
+            tuning = Tuning(64)
+        elif hopper and job.causal and job.cols > 4096:
             tuning = Tuning(registers=48)
         elif hopper and job.vector == 8 and 4096 < job.cols <= 6144:
             tuning = Tuning(48)  # twice the threads would each have too little to load
@@ -43,7 +46,7 @@ def choose(gpu: Gpu, job: RowJob) -> Tuning:
     elif any(matrix.dtype.size == 1 for matrix in job.others):
         # An FP8 result leaves the least time for each element, and has an amax to publish.
         registers = 80 if gpu.capability < 100 else 128
-        if hopper and job.cols > 8192 and job.least_width == 1:
+        if hopper and job.least_width == 1:
             registers = 64  # for a fourth row on each SM. Block scales would spill.
         tuning = Tuning(32, 512) if narrow else Tuning(64, 256, registers=registers)
     else:
