@@ -3,7 +3,7 @@
 from te_rtc.array.activation import activation, activation_bwd
 from te_rtc.array.attention import attention, attention_bwd, attention_support
 from te_rtc.array.cast import dequantize, quantize, quantize_dbias, transpose, update_scale
-from te_rtc.array.gemm import gemm
+from te_rtc.array.gemm import gemm, gemm_support
 from te_rtc.array.norm import layernorm, layernorm_bwd, rmsnorm, rmsnorm_bwd
 from te_rtc.array.scratch import scratch_bytes
 from te_rtc.array.softmax import softmax, softmax_bwd
@@ -33,6 +33,7 @@ __all__ = [
     "dequantize",
     "gemm",
     "gemm_algorithm",
+    "gemm_support",
     "layernorm",
     "layernorm_bwd",
     "quantize",

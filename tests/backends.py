@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 from numpy.lib.array_utils import byte_bounds
 
 from te_rtc.core.gpu import ARCHITECTURES
@@ -81,6 +82,14 @@ class Backend:
 
     def missing(self):
         """Why the library cannot use the GPU, or None if it can."""
+
+    def usable(self):
+        """This backend. Skips the test if its library is absent, or cannot use the GPU."""
+        if self.library != "emulator":
+            pytest.importorskip(self.library, reason=f"{self.library} is not installed")
+        if self.on_gpu and (reason := self.missing()):
+            pytest.skip(reason)
+        return self
 
     def activate(self):
         from te_rtc.interop import dispatch

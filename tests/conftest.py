@@ -106,36 +106,18 @@ def pytest_runtest_setup(item):
 
 
 def _use(request):
-    backend = request.param
-    if backend.library != "emulator":
-        pytest.importorskip(backend.library, reason=f"{backend.library} is not installed")
-    if backend.on_gpu:
-        if reason := backend.missing():
-            pytest.skip(reason)
-        if (needed := backend.forced or _least_capability(request.node)) > _card().capability:
-            pytest.skip(f"the GPU is older than capability {needed}")
+    backend = request.param.usable()
+    needed = backend.forced or _least_capability(request.node)
+    if backend.on_gpu and needed > _card().capability:
+        pytest.skip(f"the GPU is older than capability {needed}")
     with backend.activate():
         yield backend
 
 
-@pytest.fixture
-def backend(request):
-    yield from _use(request)
-
-
-@pytest.fixture
-def kernel_backend(request):
-    yield from _use(request)
-
-
-@pytest.fixture
-def gpu_backend(request):
-    yield from _use(request)
-
-
-@pytest.fixture
-def main_loop(request):
-    yield from _use(request)
+backend = pytest.fixture(_use, name="backend")
+kernel_backend = pytest.fixture(_use, name="kernel_backend")
+gpu_backend = pytest.fixture(_use, name="gpu_backend")
+main_loop = pytest.fixture(_use, name="main_loop")
 
 
 @pytest.fixture
@@ -148,8 +130,7 @@ def invoke():
 
 def _as_jax_default(backend):
     jax = pytest.importorskip("jax")
-    if backend.on_gpu and (reason := backend.missing()):
-        pytest.skip(reason)
+    backend.usable()
     jax.config.update("jax_disable_most_optimizations", not backend.on_gpu)  # compiles sooner
     with jax.default_device(backend.device):
         yield backend

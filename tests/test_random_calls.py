@@ -54,8 +54,7 @@ def test_on_the_emulator(group):
 def test_on_the_gpu(shard, request):
     """The first round fills the caches of kernels and plans. The second may take no more."""
     backend, total = backends.GPU_TORCH, request.config.getoption("--calls")
-    if reason := backend.missing():
-        pytest.skip(reason)
+    backend.usable()
     numbers = [n for n in range(total) if n // (GROUP * len(MAKERS)) % SHARDS == shard]
     cold, held, failures = resident_mib(), torch.cuda.memory_allocated(), []
     for number in numbers:

@@ -59,7 +59,6 @@ def test_it_is_what_cupy_frees_after_a_call():
 
 @pytest.mark.parametrize("kind", REFERENCES, ids=str)
 def test_nothing_runs_whether_the_call_is_cold_or_warm(kind):
-    pytest.importorskip(kind.library)
     operator, args, _ = cases(kind.put)[0]
     compiled = te.cache_stats()
     cold = te.scratch_bytes(operator, *args, capability=90)

@@ -1,11 +1,11 @@
-"""Rows of the record as tables and a chart, for the terminal and for docs/performance.md."""
+"""Rows of the record as tables, for the terminal and for docs/performance.md."""
 
 from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
 
 from scripts import marked
-from scripts.benchmarks import record
+from scripts.benchmarks import charts, record
 from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES, Task
 from scripts.benchmarks.record import OURS, Row, speedup
 from scripts.benchmarks.targets import verdicts
@@ -89,36 +89,6 @@ def break_even(rows: list[Row]) -> str:
     return marked.table(("Case", "Faster than BF16", "No faster"), lines) if lines else UNMEASURED
 
 
-def chart(rows: list[Row]) -> str:
-    """SVG: each case's share of the copy rate, for te_rtc and for its fastest peer."""
-    left, unit, top, pitch = 160, 400, 44, 34
-    ours, theirs = "#2f7d32", "#8a8f98"
-    height = top + pitch * len(rows)
-
-    def text(x: float, y: float, words: str, anchor: str = "start") -> str:
-        return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
-
-    def bar(y: int, share: float, colour: str, label: str) -> str:
-        box = f'<rect x="{left}" y="{y}" width="{unit * share:.0f}" height="13" fill="{colour}"/>'
-        return box + text(left + unit * share + 5, y + 11, f"{share:.2f} {label}")
-
-    cards = ", ".join(dict.fromkeys(row["gpu"] for row in rows))
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" width="760" '
-        'font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(left, 20, f"Share of the copy rate at {LARGEST}, {cards}"),
-        f'<path d="M{left + unit} {top - 8}V{height}" stroke="#ccc" stroke-dasharray="4"/>',
-    ]
-    for index, row in enumerate(rows):
-        y = top + pitch * index
-        parts += text(left - 8, y + 18, row["case"], "end"), bar(y, row["of_copy"], ours, "te_rtc")
-        if gain := speedup(row):
-            fastest = min(row["peers"], key=row["peers"].__getitem__)
-            parts.append(bar(y + 14, row["of_copy"] / gain, theirs, PEER_TITLES[fastest]))
-    return "\n".join([*parts, "</svg>\n"])
-
-
 def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     """What the files that come from docs/benchmarks.json should hold."""
     rows, page = record.read(docs / "benchmarks.json"), docs / "performance.md"
@@ -127,5 +97,6 @@ def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     parts = {family: family_table(rows, family) for family in FAMILIES}
     parts |= {"targets": targets_table(rows), "chart": image if charted else UNMEASURED}
     parts["break_even"] = break_even(rows)
-    files = {docs / "performance.svg": chart(charted)} if charted else {}
+    files = {docs / "performance.svg": charts.copy_rates(charted)} if charted else {}
+    files[docs / "speed.svg"] = charts.speedups(rows)
     return files | {page: marked.filled(page, parts)}

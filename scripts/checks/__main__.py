@@ -30,7 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--only", choices=("tests", "sanitizer"))
     add("--arch", type=capabilities, default="80,89,90", help="force those older than the card")
     add("--output", type=Path, default=DOCS / "gpus.json", help="the record to update")
-    add("--test-seconds", type=float, default=300, help="time limit (default: 300)")
+    add("--test-seconds", type=float, default=900, help="time limit (default: 900)")
     add("--sanitizer-seconds", type=float, default=150, help="time limit (default: 150)")
     add("--docs", action="store_true", help="only regenerate docs/gpus.md; needs no GPU")
     return parser

@@ -9,6 +9,8 @@ from scripts.checks import processes
 from scripts.checks.record import Tally, Tests
 from te_rtc.core.gpu import ARCHITECTURES
 
+RANDOM_CALLS = 20000
+
 # The name of a forced backend of tests/backends.py, in a test's id.
 FORCED = re.compile(rf"gpu-torch-({'|'.join(map(str, ARCHITECTURES))})\b")
 
@@ -36,7 +38,8 @@ def run(own: int, forced: list[int], extra: list[str], folder: Path, seconds: fl
     junit = folder / "junit.xml"
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--timeout=120"]
     command += ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
-    command += [f"--arch={','.join(map(str, forced))}", f"--junitxml={junit}", *extra]
+    command += [f"--arch={','.join(map(str, forced))}", f"--junitxml={junit}"]
+    command += [f"--calls={RANDOM_CALLS}", *extra]
     status = processes.run(command, seconds)
     # With status 1 some tests failed, but all ran.
     return Tests(finished=status in (0, 1), paths=tally(junit, own) if junit.exists() else {})

@@ -3,13 +3,13 @@
 from typing import Any, Literal, NamedTuple
 
 from te_rtc.array.softmax import Causal
-from te_rtc.core.errors import SetupError, require_choice
-from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.array.target import rehearsed
+from te_rtc.core.errors import SetupError
+from te_rtc.core.gpu import Gpu
 from te_rtc.core.quantizers import Array
-from te_rtc.interop.dispatch import call, rehearse
+from te_rtc.interop.dispatch import call
 from te_rtc.interop.kind import Arrays, Call
 from te_rtc.ops.attention import AttentionBackward, AttentionForward, AttentionSaved
-from te_rtc.runtime import devices
 
 _KEPT = ("bias", "cu_seqlens_q", "cu_seqlens_kv", "offsets_q", "offsets_kv")
 
@@ -136,19 +136,13 @@ def attention_support(
     `capability` is as in te.scratch_bytes. The backward path is that of a contiguous `do`.
     """
     try:
-        if capability is not None:
-            require_choice("capability", capability, ARCHITECTURES)
-        return _support(rehearse(lambda: attention(q, k, v, **options)), capability)
+        return _support(*rehearsed(lambda: attention(q, k, v, **options), capability))
     except (TypeError, ValueError, SetupError) as error:
         return AttentionSupport(None, None, str(error))
 
 
-def _support(checked: Call, capability: int | None) -> AttentionSupport:
-    if capability is not None:
-        gpu = ARCHITECTURES[capability]
-    elif checked.device is not None:
-        gpu = devices.get(checked.device).gpu
-    else:
+def _support(checked: Call, gpu: Gpu | None) -> AttentionSupport:
+    if gpu is None:
         return AttentionSupport("reference", "reference", None)
     options, o, lse = vars(checked.operator), checked.outputs["o"], checked.outputs["lse"]
     forward, reason = AttentionForward(**options).path(gpu, checked.args)

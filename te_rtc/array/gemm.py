@@ -1,8 +1,10 @@
 """Matrix products."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from te_rtc.array.quantized import call_quantized, colwise_scales
+from te_rtc.array.target import rehearsed
+from te_rtc.core.errors import SetupError
 from te_rtc.core.quantizers import MXFP8, Array, Block, Quantized, Quantizer, Recipe, recipe_of
 from te_rtc.interop import dispatch
 from te_rtc.interop.kind import Arrays
@@ -17,6 +19,11 @@ class ProductWithGeluInput(NamedTuple):
 class ProductWithDbias(NamedTuple):
     d: Array
     dbias: Array
+
+
+class GemmSupport(NamedTuple):
+    path: str | None
+    reason: str | None
 
 
 def gemm(
@@ -84,6 +91,25 @@ def gemm(
     if gelu:
         return ProductWithGeluInput(d, arrays["gelu_input"])
     return ProductWithDbias(d, arrays["dbias"]) if dbias else d
+
+
+def gemm_support(
+    a: Array | Quantized, b: Array | Quantized, *, capability: int | None = None, **options: Any
+) -> GemmSupport:
+    """How `gemm(a, b, **options)` would multiply: (path, reason).
+
+    The path is "fp8", "wide" (16-bit or TF32) or, in host memory, "reference". `reason` says what
+    keeps it off "fp8". For a call that would be refused, the path is None and `reason` is the
+    error's text. Nothing is read or launched, and `capability` is as in te.scratch_bytes.
+    """
+    try:
+        call, gpu = rehearsed(lambda: gemm(a, b, **options), capability)
+    except (TypeError, ValueError, SetupError) as error:
+        return GemmSupport(None, str(error))
+    if gpu is None:
+        return GemmSupport("reference", None)
+    reason = cast(Gemm, call.operator).finish(call.args).product.obstacle_to_fp8(gpu, call.args)
+    return GemmSupport("wide" if reason else "fp8", reason)
 
 
 def _add_operand(

@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from te_rtc.core.errors import require_choice
-from te_rtc.core.gpu import ARCHITECTURES
-from te_rtc.interop.dispatch import rehearse
-from te_rtc.runtime import devices
+from te_rtc.array.target import rehearsed
 
 
 def scratch_bytes(
@@ -22,13 +19,7 @@ def scratch_bytes(
     """
     if not str(getattr(operator, "__module__", None)).startswith("te_rtc.array."):
         raise TypeError(f"operator is {operator!r}; use one of te_rtc's, such as te.layernorm_bwd")
-    if capability is not None:
-        require_choice("capability", capability, ARCHITECTURES)
-    call = rehearse(lambda: operator(*args, **options))
-    if capability is not None:
-        gpu = ARCHITECTURES[capability]
-    elif call.device is not None:
-        gpu = devices.get(call.device).gpu
-    else:
+    call, gpu = rehearsed(lambda: operator(*args, **options), capability)
+    if gpu is None:
         raise ValueError("the arrays are in host memory; name a GPU to plan for, as capability=90")
     return sum(spec.nbytes for spec in call.plan(gpu).scratch.values())

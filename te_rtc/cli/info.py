@@ -13,6 +13,7 @@ from te_rtc.cli.output import counted
 from te_rtc.core.errors import CudaError, SetupError
 from te_rtc.core.gpu import MIN_CAPABILITY, Feature
 from te_rtc.runtime import cache, compiler, cublaslt, cudnn, devices
+from te_rtc.runtime.bindings import dotted
 from te_rtc.runtime.cache import folder
 
 Rows = Iterable[tuple[str, str]]
@@ -27,10 +28,6 @@ _PACKAGES = {
     "JAX": ("jax",),
     "NumPy": ("numpy",),
 }
-
-
-def _dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
 
 
 def _versions(names: tuple[str, ...]) -> str:
@@ -69,14 +66,14 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
 def _cudnn() -> str:
     found = cudnn.library()
-    return f"{_dotted(found.version)}, front end {found.api.__version__}"
+    return f"{dotted(found.version)}, front end {found.api.__version__}"
 
 
 def _libraries() -> Rows:
-    yield "Driver", _attempt(lambda: f"CUDA {_dotted(devices.driver_version())}")
-    yield "NVRTC", _attempt(lambda: _dotted(compiler.nvrtc_version()))
+    yield "Driver", _attempt(lambda: f"CUDA {dotted(devices.driver_version())}")
+    yield "NVRTC", _attempt(lambda: dotted(compiler.nvrtc_version()))
     if machine.driver_major():
-        yield "cuBLASLt", _attempt(lambda: _dotted(cublaslt.library().version))
+        yield "cuBLASLt", _attempt(lambda: dotted(cublaslt.library().version))
     else:
         wheel = _versions(("nvidia-cublas", "nvidia-cublas-cu12"))
         yield "cuBLASLt", f"{wheel or 'no wheel installed'}; it loads only with a GPU"

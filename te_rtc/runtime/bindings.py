@@ -7,6 +7,10 @@ from typing import Any
 from te_rtc.core.errors import SetupError
 
 
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 def install_advice(major: int | None = None) -> str:
     """How to get the CUDA libraries of one major version, or of either."""
     if major in (12, 13):

@@ -59,8 +59,8 @@ def nvrtc_version() -> tuple[int, int]:
             f"cuda-bindings {bindings.major_version()} finds no NVRTC of its version; {advice}"
         ) from error
     if (major, minor) < MIN_NVRTC:
-        needed = ".".join(map(str, MIN_NVRTC))
-        raise SetupError(f"found NVRTC {major}.{minor}, but {needed} or later is needed; {advice}")
+        found, needed = bindings.dotted((major, minor)), bindings.dotted(MIN_NVRTC)
+        raise SetupError(f"found NVRTC {found}, but {needed} or later is needed; {advice}")
     return major, minor
 
 
@@ -115,7 +115,7 @@ def _key(kernel: Kernel, gpu: Gpu) -> str:
 
 
 def _label(kernel: Kernel, gpu: Gpu) -> str:
-    return "{} for {}, NVRTC {}.{}".format(kernel.name, gpu.target, *nvrtc_version())
+    return f"{kernel.name} for {gpu.target}, NVRTC {bindings.dotted(nvrtc_version())}"
 
 
 def _payload(binary: Binary) -> bytes:

@@ -16,6 +16,7 @@ from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import VECTOR_BYTES
 from te_rtc.runtime import devices, driver, stopwatch
 from te_rtc.runtime.algorithms import Algorithm, Choice, requests
+from te_rtc.runtime.bindings import dotted
 from te_rtc.runtime.matmul_descriptors import Descriptors, set_attribute
 
 MIN_VERSION = (12, 2, 0)  # FP8 on both Ada and Hopper
@@ -31,11 +32,7 @@ class Library(NamedTuple):
     path: str
 
     def __str__(self) -> str:
-        return f"cuBLASLt {_dotted(self.version)} ({self.path})"
-
-
-def _dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
+        return f"cuBLASLt {dotted(self.version)} ({self.path})"
 
 
 @cache
@@ -51,7 +48,7 @@ def library() -> Library:
         raise SetupError(f"gemm needs cuBLASLt, which did not load: {error}; {_INSTALL}") from error
     found = Library(cublasLt, (number // 10000, number // 100 % 100, number % 100), path)
     if found.version < MIN_VERSION:
-        raise SetupError(f"found {found}, but gemm needs {_dotted(MIN_VERSION)}; {_INSTALL}")
+        raise SetupError(f"found {found}, but gemm needs {dotted(MIN_VERSION)}; {_INSTALL}")
     return found
 
 
@@ -82,7 +79,7 @@ def _require_version(step: Matmul) -> None:
     needed = _MXFP8_VERSION if step.a.block == MXFP8_BLOCK else _BLOCK_VERSION
     if step.a.block and library().version < needed:
         raise SetupError(
-            f"found {library()}, but a product with block scales needs {_dotted(needed)} on this "
+            f"found {library()}, but a product with block scales needs {dotted(needed)} on this "
             "GPU; upgrade it (a framework loads its own copy), or use one scale for each tensor"
         )
 

@@ -176,7 +176,7 @@ class LayerNormMLP(_Layer):
         require_choice("activation", activation, ACTIVATIONS)
         super().__init__(recipe, 2, params_dtype, device)
         self.activation = activation
-        halves = sum(function is not None for function in ACTIVATIONS[activation])
+        halves = len(ACTIVATIONS[activation].functions)
         self._add_norm(hidden_size, normalization, eps, zero_centered_gamma)
         self._add_product("fc1_", halves * ffn_hidden_size, hidden_size, bias, init_method)
         self._add_product("fc2_", hidden_size, ffn_hidden_size, bias, output_layer_init_method)

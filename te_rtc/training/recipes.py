@@ -19,8 +19,10 @@ _current, _block, _mxfp8 = cache(Current), cache(Block), cache(MXFP8)  # made on
 
 
 class Format(StrEnum):
+    """A recipe's FP8 types. HYBRID is E5M2 for gradients, and E4M3 for the rest."""
+
     E4M3 = "E4M3"
-    HYBRID = "HYBRID"  # E5M2 for gradients, E4M3 for the rest
+    HYBRID = "HYBRID"
 
     def __repr__(self) -> str:
         return f"Format.{self.name}"

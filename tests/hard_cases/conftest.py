@@ -12,13 +12,9 @@ from tests import backends
 )
 def gpu_or_reference(request):
     """PyTorch's tensors. The emulator meets the same cases in each operator's own tests."""
-    if request.param.on_gpu and (reason := request.param.missing()):
-        pytest.skip(reason)
-    return request.param
+    return request.param.usable()
 
 
 @pytest.fixture
 def gpu():
-    if reason := backends.GPU_TORCH.missing():
-        pytest.skip(reason)
-    return backends.GPU_TORCH
+    return backends.GPU_TORCH.usable()

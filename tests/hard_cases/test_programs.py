@@ -25,9 +25,7 @@ KINDS = [
 @every_operator
 @pytest.mark.parametrize("kind", KINDS, ids=repr)
 def test_results_are_of_the_callers_kind_and_inputs_are_unchanged(kind, name):
-    pytest.importorskip(kind.library)
-    if kind.on_gpu and (reason := kind.missing()):
-        pytest.skip(reason)
+    kind.usable()
     call = typical(name)
     arguments = call.on(kind)
     assert_right(kind, call, call(arguments))

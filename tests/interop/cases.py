@@ -13,9 +13,9 @@ import te_rtc as te
 from te_rtc.core.plan import Plan
 from te_rtc.core.spec import Spec
 from te_rtc.interop import dispatch
+from te_rtc.ops.cast.sinks import PARTS
 
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"]
-PARTS = ("data", "scale_inv", "colwise_data", "colwise_scale_inv", "amax")
 
 
 def normal(*shape, seed=0, dtype=ml_dtypes.bfloat16):

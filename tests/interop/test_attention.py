@@ -21,9 +21,7 @@ EVERYTHING = replace(LOADED, layout="thd_t2hd", padding="gaps")
 )
 def jax_backend(request):
     pytest.importorskip("jax")
-    if request.param.on_gpu and (reason := request.param.missing()):
-        pytest.skip(reason)
-    return request.param
+    return request.param.usable()
 
 
 def test_saved_crosses_jit(jax_backend):

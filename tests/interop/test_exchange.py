@@ -30,8 +30,7 @@ IMPORTERS = {TORCH: torch.from_dlpack, CUPY: te.Fp8Array.from_dlpack, JAX: jnp.f
 @pytest.fixture(autouse=True)
 def all_on_the_gpu():
     for backend in GPUS:
-        if reason := backend.missing():
-            pytest.skip(reason)
+        backend.usable()
 
 
 def address(array):

@@ -28,8 +28,7 @@ class TorchStreams:
 
     def __init__(self):
         self.torch = pytest.importorskip("torch")
-        if reason := self.backend.missing():
-            pytest.skip(reason)
+        self.backend.usable()
         self.stream = self.torch.cuda.Stream()
         self.synchronize, self.idle = self.torch.cuda.synchronize, self.stream.query
 

@@ -44,6 +44,5 @@ on_each_device = pytest.mark.parametrize(
 
 
 def ones_on(device):
-    if device == "cuda" and (reason := Torch("torch", on_gpu=True).missing()):
-        pytest.skip(reason)
+    Torch("torch", on_gpu=device == "cuda").usable()
     return torch.ones(8, 16, device=device)

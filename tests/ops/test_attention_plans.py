@@ -94,7 +94,6 @@ def test_the_reason_says_what_keeps_a_call_off_wgmma():
 
 @pytest.mark.parametrize("kind", REFERENCES, ids=str)
 def test_the_query_runs_nothing_on_host_arrays(kind):
-    pytest.importorskip(kind.library)
     huge = kind.put(np.zeros((1, 1 << 20, 1, 1), PLAIN.dtype))  # hours of work
     before = te.cache_stats()
     assert te.attention_support(huge, huge, huge) == ("reference", "reference", None)

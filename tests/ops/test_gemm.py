@@ -268,6 +268,25 @@ def test_fp8_tensor_cores_are_used_where_they_exist(capability):
     assert (step.a.dtype, step.fast_accumulation) == expected
 
 
+@pytest.mark.parametrize(
+    ("how", "fast", "needs"),
+    [
+        (te.Current(), {89, 90, 100, 120}, "8.9 or later"),
+        (te.Block(), {90}, "exactly 9.0"),
+        (te.MXFP8(), {100, 120}, "10.0 or later"),
+        (te.Current(dtype="e5m2"), set(), "one E4M3"),
+    ],
+)
+def test_support_can_be_asked_first(how, fast, needs):
+    q = te.quantize(integers(64, 128), how)
+    for capability in ARCHITECTURES:
+        path, reason = te.gemm_support(q, q, trans_b=True, capability=capability)
+        assert (path, reason) == ("fp8", None) if capability in fast else needs in reason
+        assert (path == "wide") == (capability not in fast)
+    assert te.gemm_support(q, q, trans_b=True) == ("reference", None)
+    assert te.gemm_support(q, q).path is None
+
+
 X, X8, ONE = integers(4, 4), integers(4, 4, dtype=E4M3), np.ones(1, F32)
 
 

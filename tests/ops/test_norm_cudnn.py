@@ -70,8 +70,7 @@ def where(request, monkeypatch):
     if backend.library != "emulator":
         pytest.importorskip(backend.library, reason=f"{backend.library} is not installed")
     if backend.on_gpu:
-        if reason := backend.missing():
-            pytest.skip(reason)
+        backend.usable()
         if not find_spec("cudnn"):
             pytest.skip("the cuDNN front end is not installed")
     monkeypatch.setattr(machine, "run_matmul", run_stand_in)

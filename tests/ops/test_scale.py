@@ -28,8 +28,7 @@ STALL_CYCLES = 100_000_000  # long enough for the host to enqueue a whole chain
 @pytest.fixture
 def device(tmp_path_factory):
     """One test at a time across workers, as each takes up to 14 GB."""
-    if reason := GPU_TORCH.missing():
-        pytest.skip(reason)
+    GPU_TORCH.usable()
     if torch.cuda.get_device_properties(0).total_memory < 20e9:
         pytest.skip("the GPU has less than 20 GB")
     with open(tmp_path_factory.getbasetemp().parent / "large-arrays.lock", "w") as lock:
@@ -203,8 +202,7 @@ def test_long_chains_on_two_streams(device, shape):
 
 @pytest.mark.gpu
 def test_row_counts_compile_nothing():
-    if reason := GPU_TORCH.missing():
-        pytest.skip(reason)
+    GPU_TORCH.usable()
     x, how = noise((2048, 4096), "cuda"), te.Delayed(torch.ones(1, device="cuda"))
     te.quantize(x, how)
     before = te.cache_stats()

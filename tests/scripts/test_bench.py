@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import pytest
 
 from scripts import marked
-from scripts.benchmarks import record, report
+from scripts.benchmarks import charts, record, report
 from scripts.benchmarks.cases import FAMILIES, LAYER, LLAMA, RAGGED_LENGTHS, Task, select, shares
 from scripts.benchmarks.targets import verdicts
 
@@ -155,8 +155,14 @@ def test_growth_is_judged_in_time_and_in_memory():
     }
 
 
+def test_a_headline_is_the_mean_of_all_its_rows_or_is_left_out():
+    rows = [row(t, us=1.0, peers={"te": 4.0 ** (i % 2)}) for i, t in enumerate(select(["cast"]))]
+    assert [(p.title, p.ours) for p in charts.headlines(rows)] == [("Casts", pytest.approx(2))]
+    assert not list(charts.headlines(rows[1:]))
+
+
 def test_the_chart_draws_te_rtc_and_the_fastest_peer():
-    chart = ElementTree.fromstring(report.chart([row(select(["cast"])[0], of_copy=0.9)]))
+    chart = ElementTree.fromstring(charts.copy_rates([row(select(["cast"])[0], of_copy=0.9)]))
     _, ours, peer = chart.iterfind("{*}rect")
     assert int(ours.get("width")) == 1.5 * int(peer.get("width"))
     assert "0.60 torch.compile" in list(chart.itertext())

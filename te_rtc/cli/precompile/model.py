@@ -43,7 +43,7 @@ class Model:
 
     @property
     def _fc1(self) -> int:
-        return self.ffn * sum(part is not None for part in ACTIVATIONS[self.activation])
+        return self.ffn * len(ACTIVATIONS[self.activation].functions)
 
     def _stream(self, tokens: int) -> Outline:
         return Outline.of(self.parameter_dtype, tokens, self.hidden)

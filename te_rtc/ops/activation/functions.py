@@ -29,6 +29,11 @@ class Activation(NamedTuple):
     function: Function
     gate: Function | None = None
 
+    @property
+    def functions(self) -> list[Function]:
+        """One for each half of x."""
+        return [function for function in self if function is not None]
+
 
 def _linear(x: HostArray, _: Options) -> Point:
     return x, np.ones_like(x)

@@ -59,8 +59,7 @@ class _Activation:
 
     @property
     def _functions(self) -> list[Function]:
-        """One for each half of x."""
-        return [function for function in ACTIVATIONS[self.name] if function is not None]
+        return ACTIVATIONS[self.name].functions
 
     def _y_shape(self, shape: Shape) -> Shape:
         halves = len(self._functions)

@@ -74,20 +74,27 @@ class Product:
             if not self._start(stage, d, d, "bias" in args):
                 stage.plan += Plan((Zero(d.pointer, d.rows * d.cols * d.dtype.size),))
             return stage.plan
-        fp8 = self._has_fp8_kernel(gpu, args)
+        fp8 = not self.obstacle_to_fp8(gpu, args)
         (self if fp8 else self._without_blocks(stage))._multiply(stage, d, fp8)
         return stage.plan
 
-    def _has_fp8_kernel(self, gpu: Gpu, args: Specs) -> bool:
+    def obstacle_to_fp8(self, gpu: Gpu, args: Specs) -> str | None:
+        """What keeps the product off the FP8 tensor cores."""
         types = args[self.a.buffer].dtype, args[self.b.buffer].dtype
-        if promote(*types) or dtypes.e4m3 not in types or not gpu.has(Feature.FP8_GEMM):
-            return False
+        if promote(*types) or dtypes.e4m3 not in types:
+            return f"the operands are {types[0]} and {types[1]}; both must be FP8, and one E4M3"
+        here = f"the compute capability is {gpu.capability / 10}"
         blocks, single = {self.a.block, self.b.block}, math.prod(self.batch) == 1
         if blocks == {None}:
-            return single or is_native(gpu, "fp8 batches")
+            has = gpu.has(Feature.FP8_GEMM) and (single or is_native(gpu, "fp8 batches"))
+            return None if has else f"{here}; FP8 products need 8.9 or later"
+        if not single:
+            return "this is a batch; block scales need single matrices"
         if blocks == {MXFP8_BLOCK}:
-            return single and is_native(gpu, "mxfp8 scales")
-        return single and blocks <= {ROW_BLOCK, SQUARE_BLOCK} and is_native(gpu, "block scales")
+            return None if is_native(gpu, "mxfp8 scales") else f"{here}; MXFP8 needs 10.0 or later"
+        if blocks <= {ROW_BLOCK, SQUARE_BLOCK}:
+            return None if is_native(gpu, "block scales") else f"{here}; te.Block needs exactly 9.0"
+        return "the operands' scales differ; both must be of one kind, with blocks along k"
 
     def _without_blocks(self, stage: Stage) -> "Product":
         """Applies block scales, in bfloat16 unless the other operand's type rules that out."""

@@ -1,0 +1,85 @@
+"""The manual's examples run, its links lead somewhere, and its generated pages are current.
+
+A page's `python` blocks run in order, in one namespace. Those marked `python gpu` need a GPU, and
+`py` marks a fragment of te_rtc's own source.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from te_rtc.runtime.compiler import SOURCE_ROOT
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    p.name: p.read_text("utf-8") for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+TUTORIAL = "adding-a-kernel.md"
+
+
+def blocks(page, *tags):
+    found = re.findall(r"(?ms)^```([^\n]*)\n(.*?)^```$", PAGES[page])
+    return [code for tag, code in found if tag in tags]
+
+
+def run(page, codes):
+    namespace = {"__name__": __name__}
+    for number, code in enumerate(codes, 1):
+        exec(compile(code, f"{page}, example {number}", "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != TUTORIAL])
+def test_examples_run(page):
+    run(page, blocks(page, "python"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python gpu")])
+def test_examples_run_on_the_gpu(page):
+    pytest.importorskip("cupy")
+    run(page, blocks(page, "python", "python gpu"))
+
+
+def test_the_tutorials_kernel_passes_its_test(backend, tmp_path_factory):
+    source = tmp_path_factory.getbasetemp() / "multiply.cu"
+    source.write_text(*blocks(TUTORIAL, "cpp"))
+    codes = [
+        code.replace("multiply/multiply.cu", str(source)) for code in blocks(TUTORIAL, "python")
+    ]
+    run(TUTORIAL, codes)["test_multiply"](backend)
+
+
+def anchors(text):
+    headings = re.findall(r"(?m)^#+ (.+)", re.sub(r"(?ms)^```.*?^```$", "", text))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    here = ROOT / ("" if page == "README.md" else "docs") / page
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page]):
+        path = here.parent / target if target else here
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path.read_text("utf-8")), f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES["README.md"])) == PAGES.keys() - {
+        "README.md"
+    }
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(file.read_text() for file in (SOURCE_ROOT.parent / "te_rtc").rglob("*.py"))
+    table = PAGES["troubleshooting.md"].partition("## Setting up")[2].partition("## Speed")[0]
+    quotes = re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\| ([^|]+)", table)))
+    assert len(quotes) > 8
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_api_reference_is_current():
+    from scripts import api_reference
+
+    assert api_reference.generated() == PAGES["api.md"], "run python -m scripts.api_reference"
