@@ -165,6 +165,7 @@ SAMPLES = {
     "softmax masked": _softmax((2, 3, 19, 264), (2, 1, 19, 264)),
     "softmax masked causal ragged": _softmax((2, 3, 19, 301), (301,), "top_left"),
     "softmax causal": _softmax((2, 100, 72), causal="bottom_right"),
+    "softmax causal packed": _softmax((3, 9000), causal="bottom_right"),
     "softmax_bwd causal": _softmax_bwd((2, 100, 72), "bottom_right"),
     "attention": _attention(CAUSAL),
     "attention ragged deterministic": _attention(WIDE, layout="thd", padding="gaps"),

@@ -212,7 +212,16 @@ def test_small_variance_about_a_large_mean(backend):
         np.testing.assert_allclose(y, exact.numpy(), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("cols", [1, 264, 1001])
+def test_warps_whose_parts_have_far_apart_means(backend):
+    """Most of the variance lies between the parts, and the last chunks are past the width."""
+    x, gamma, beta = inputs(3, 5000, dtype=F32)
+    steps = np.arange(5000) // 128 % 8
+    check_forward(
+        backend, "layernorm", (x + 1000 * (steps == 0) + 50 * steps).astype(F32), gamma, beta
+    )
+
+
+@pytest.mark.parametrize("cols", [1, 264, 1001, 5000])
 def test_constant_row_gives_beta(backend, cols):
     _, gamma, beta = inputs(1, cols, dtype=F32)
     values = np.float32([0, 0.1, -1 / 3, 100.001, 12345.678, -1e10])

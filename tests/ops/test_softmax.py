@@ -141,6 +141,18 @@ def test_minus_infinity_is_zero_and_nan_stays_in_its_row(backend):
     assert_same(np.delete(y, 4, 0), np.delete(clean, 4, 0))
 
 
+@pytest.mark.parametrize(("cols", "causal"), [(5120, None), (9000, "bottom_right")])
+def test_warps_whose_parts_have_far_apart_maxima(backend, cols, causal):
+    """A warp holds runs of 256 keys. On Hopper the second case keeps its row packed."""
+    x, runs = normal(4, cols), np.arange(cols) // 256
+    x[0, runs != 1] = -np.inf
+    x[1, runs == 2] += 3000
+    x[2] += (5 * (runs % 4)).astype(x.dtype)
+    check_forward(backend, x, scale=0.5, causal=causal)
+    x[3] = -np.inf
+    assert np.isnan(softmax(backend, x, causal=causal)[3]).all()
+
+
 @pytest.mark.parametrize("rows", [(), (1,), (2, 1, 3, 2, 5)], ids=str)
 def test_any_rank(backend, rows):
     check_both_ways(backend, normal(*rows, 72))
