@@ -8,6 +8,7 @@ cuda             a stand-in for the driver
 platform         the CPU, then the GPU, as JAX's default device; jax_on_cpu is the first alone
 """
 
+import gc
 import os
 from collections import Counter
 from functools import cache
@@ -63,8 +64,14 @@ def _forced_backends(config):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "every_arch: also emulate capabilities 8.9 and 10.0")
+    config.addinivalue_line("markers", "every_kind: in tests/ops, also run on JAX's host arrays")
     config.addinivalue_line("markers", "min_capability(n): leave out the paths of older GPUs")
     _forced_backends(config)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that PyTorch and JAX made on import
+    gc.set_threshold(20_000)
 
 
 def _least_capability(node):
@@ -77,8 +84,12 @@ def pytest_generate_tests(metafunc):
     emulated = [backends.emulated(cc) for cc in ((80, 89, 90, 100) if every_arch else (80, 90))]
     forced = _forced_backends(metafunc.config)
     least = _least_capability(metafunc.definition)
+    # JAX compiles each call, only to run the same reference. tests/hard_cases covers its part.
+    arithmetic = metafunc.definition.path.parent.name == "ops"
+    spares_jax = arithmetic and not metafunc.definition.get_closest_marker("every_kind")
+    references = [each for each in backends.REFERENCES if each.library != "jax" or not spares_jax]
     choices = {
-        "backend": [*backends.REFERENCES, *emulated, *backends.GPUS, *forced],
+        "backend": [*references, *emulated, *backends.GPUS, *forced],
         "kernel_backend": [*emulated, backends.GPU_TORCH, *forced],
         "gpu_backend": [*backends.GPUS, *forced],
         "main_loop": [backends.GPU_TORCH, backends.forced(80)],

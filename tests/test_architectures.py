@@ -91,9 +91,9 @@ def require_cubin(launch, gpu):
 
 
 def pytest_generate_tests(metafunc):
-    """Every sample for the GPUs with no feature and with all. The others take minutes more."""
+    """Every sample for the GPU with the most features. Each other takes most of a minute."""
     if "sample_gpu" in metafunc.fixturenames:
-        chosen = ["80", "100", *metafunc.config.getoption("--arch").split(",")]
+        chosen = ["100", *metafunc.config.getoption("--arch").split(",")]
         gpus = [gpu for gpu in ARCHITECTURES.values() if str(gpu.capability) in chosen]
         metafunc.parametrize("sample_gpu", gpus, ids=lambda gpu: gpu.target)
 

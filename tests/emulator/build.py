@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from te_rtc.core.gpu import Feature
@@ -21,7 +21,7 @@ _COMMON += ["-shared", "-fPIC", "-pipe", f"-I{HOST}", f"-I{SOURCE_ROOT}", "-xc++
 # A fortified longjmp refuses to change stacks.
 _LIBRARY = ["-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition"]
 # Against -O0, -O1 adds 0.09 s to the compile of a tile kernel and halves its run time.
-_KERNEL = ["-O1", "-g1", "-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique"]
+_KERNEL = ["-O1", "-nostdinc", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique"]
 _KERNEL += ["-fsanitize=alignment,bounds-strict,shift-exponent", "-fno-math-errno"]
 # These two passes crawl over the sanitizers' many branches, and gain little.
 _KERNEL += ["-fno-tree-pta", "-fno-tree-dominator-opts"]
@@ -75,13 +75,16 @@ def load_kernel(kernel, gpu):
 @cache
 def _load(unit, source, report_accesses):
     library()
-    included = _texts(HOST), sources_of(source)
-    return ctypes.CDLL(_compile(unit, _KERNEL + _ACCESSES * report_accesses, included))
+    flags, included = _KERNEL + _ACCESSES * report_accesses, (_texts(HOST), sources_of(source))
+    loaded = ctypes.CDLL(_compile(unit, flags, included))
+    # Line numbers take a tenth of a compile and change no code, so they wait for a fault.
+    loaded.with_lines = partial(_compile, unit, [*flags, "-g1"], included)
+    return loaded
 
 
 def source_lines(kernel_library, offsets):
     """The files and lines of some code, innermost first."""
-    command = ["addr2line", "--inlines", "--basenames", "-e", kernel_library._name]
+    command = ["addr2line", "--inlines", "--basenames", "-e", kernel_library.with_lines()]
     done = subprocess.run(
         command, input="\n".join(map(hex, offsets)), text=True, capture_output=True
     )

@@ -11,6 +11,8 @@ from te_rtc.ops.attention.problem import MAX_TOKENS
 from tests.ops.arguments import E4M3, array, place
 from tests.ops.formulas import BF16
 
+pytestmark = pytest.mark.every_kind
+
 
 def half(*shape):
     return array(*shape, dtype=BF16)

@@ -12,6 +12,8 @@ from tests.ops import formulas
 from tests.ops.arguments import CURRENT, E4M3, Array, array, place
 from tests.ops.arrays import assert_same, normal
 
+pytestmark = pytest.mark.every_kind
+
 E8M0 = "float8_e8m0fnu"
 SHAPE = (4, 16, 64)
 

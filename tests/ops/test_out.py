@@ -12,6 +12,8 @@ from tests.backends import REFERENCES
 from tests.ops.arguments import CURRENT, E4M3, on_each_device, ones_on
 from tests.ops.arrays import assert_parts, assert_same, normal, parts, scalar
 
+pytestmark = pytest.mark.every_kind
+
 
 @pytest.fixture
 def writer(backend):

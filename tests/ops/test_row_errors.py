@@ -7,6 +7,8 @@ import te_rtc as te
 from te_rtc.runtime import devices
 from tests.ops.arguments import E4M3, array, place
 
+pytestmark = pytest.mark.every_kind
+
 SHAPE = (2, 3, 8)
 X, WEIGHT, SAVED = (array(*shape) for shape in (SHAPE, SHAPE[2:], SHAPE[:2]))
 VALID = {

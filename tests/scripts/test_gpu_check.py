@@ -88,7 +88,8 @@ def test_a_clean_run_counts_only_if_the_planted_fault_is_caught(tmp_path, errors
     assert [(run["result"], run["kernels"]) for run in runs] == [(result, 7)] * 6
 
 
-def test_a_command_is_stopped_at_its_limit():
+def test_a_command_is_stopped_at_its_limit(monkeypatch):
+    monkeypatch.setattr(processes, "GRACE_SECONDS", 0.1)  # a background job ignores SIGINT
     assert processes.run([sys.executable, "-c", "raise SystemExit(3)"], 30) == 3
     assert processes.run(["sleep", "60"], 0.1) is None
 
