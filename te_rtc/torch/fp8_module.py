@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -17,6 +18,7 @@ from te_rtc.torch.dense import dense, recipe_literal
 from te_rtc.torch.scaling import DelayedState
 from te_rtc.training import DelayedScaling, Dense, Recipe
 
+_uncompiled = cache(torch.compiler.disable)  # not as a decorator, which would import the compiler
 _STALE_PASSES = 256  # more than gradients are commonly accumulated over
 
 # In the order of their making, which every process shares.
@@ -196,7 +198,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 def _step_hook(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _delayed_layers:
-        torch.compiler.disable(_after_step)(optimizer)
+        _uncompiled(_after_step)(optimizer)
 
 
 register_optimizer_step_post_hook(_step_hook)
