@@ -18,7 +18,7 @@ from te_rtc.core.quantizers import Array
 from te_rtc.interop.kind import Arrays
 from te_rtc.training import DelayedScaling, Recipe, Rule
 from te_rtc.training.recipes import DELAYED_ROLES, Role, require_recipe
-from te_rtc.training.rules import Pass, Wanted
+from te_rtc.training.rules import Pass, Wanted, is_amax
 
 # {version: {role: {"scale": [], "history": [steps], "counts": [bins]}}}, all float32.
 # The version is a key, which any checkpoint keeps and which can be read while tracing.
@@ -146,4 +146,4 @@ class Recording:
 
 
 def _take_amaxes(arrays: Arrays) -> Arrays:
-    return {name: arrays.pop(name) for name in list(arrays) if name.endswith("_amax")}
+    return {name: arrays.pop(name) for name in list(arrays) if is_amax(name)}

@@ -9,6 +9,7 @@ from te_rtc import training
 from te_rtc.array.softmax import Causal
 from te_rtc.torch.dense import dense, recipe_literal, recipe_of
 from te_rtc.torch.operators import CustomOperator, dtype_name
+from te_rtc.torch.parameters import require_tensor
 from te_rtc.training import DelayedScaling, Recipe
 from te_rtc.training.recipes import DEFAULT_RECIPE
 
@@ -104,6 +105,7 @@ def attention(
 
     The backward pass is deterministic under torch.use_deterministic_algorithms(True).
     """
+    require_tensor("q", q)
     options = {
         "layout": layout,
         "scale": scale,
@@ -150,6 +152,7 @@ def linear(
         raise ValueError(
             "recipe is DelayedScaling, which has state; use a Linear, or another recipe"
         )
+    require_tensor("weight", weight)
     return dense(recipe_literal(recipe), {"x": x, "weight0": weight, "bias0": bias})["y"]
 
 

@@ -5,6 +5,7 @@ with the rule's options and the tensors' names, so a compiled graph means the sa
 """
 
 import ast
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -18,16 +19,19 @@ from te_rtc.core.operator import Operator
 from te_rtc.core.spec import Spec
 from te_rtc.interop import dispatch
 from te_rtc.interop.kind import Arrays, dtype_of
+from te_rtc.torch.parameters import require_tensor
 from te_rtc.torch.passes import Direct, Request, differentiate, named, remember
 from te_rtc.torch.tape import replayed
 from te_rtc.training import Rule
 
 _SCHEMA = "(Tensor[] tensors, str request) -> Tensor[]"
 _LIBRARY = torch.library.Library("te_rtc", "DEF")
+_NUMPY_SCALAR = re.compile(r"\bnp\.(?:\w+\(([^()]*)\)|(True|False)_)")  # as `repr` writes it
 
-# An operator may not return its arguments, or one tensor twice. So each run notes here where its
-# saved tensors, or its gradients, are among the arguments and the returned tensors.
-_places: WeakKeyDictionary[Request, dict[str, int]] = WeakKeyDictionary()
+# An operator may not return its arguments, or one tensor twice. So a run notes here where its saved
+# tensors, or its gradients, are among the arguments and the returned tensors. That must follow from
+# the request alone: selective checkpointing hands back a call's outputs and does not run it.
+_positions: WeakKeyDictionary[Request, dict[str, int]] = WeakKeyDictionary()
 
 
 class CustomOperator:
@@ -56,8 +60,7 @@ class CustomOperator:
         given = {n: t for n, t in inputs.items() if t is not None or n in self._needed}
         wanted, compiling = {}, torch.compiler.is_compiling()
         for name, tensor in given.items():
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} is of type {type(tensor).__name__}; use a torch.Tensor")
+            require_tensor(name, tensor)
             if tensor.requires_grad and torch.is_grad_enabled():
                 wanted[name] = dtype_name(tensor.dtype)
         text = repr(
@@ -71,28 +74,28 @@ class CustomOperator:
         return list(outputs[: len(results)])
 
     def _run_forward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
-        request = self._parse(text)
+        request, tensors = self._parse(text), _distinct(tensors)
         found, saved = replayed(request, request.forward, named(request.given, tensors))
         results = list(found.values())
-        return results + _place(request, saved, tensors + results)
+        return results + _pack(request, saved, tensors + results)
 
     def _run_backward(self, tensors: list[Tensor], text: str) -> list[Tensor]:
-        request = self._parse(text)
+        request, tensors = self._parse(text), _distinct(tensors)
         saved, grads = tensors[: len(request.given)], tensors[len(request.given) :]
         groups = named(request.given, saved), named(request.results, grads)
         (found,) = replayed(request, request.backward, *groups)
-        return _place(request, found, tensors)
+        return _pack(request, found, tensors)
 
     def _remember(self, ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:
         tensors, request = inputs[0], self._parse(inputs[1])
-        saved = _placed(request, [*tensors, *output])
+        saved = _unpack(request, [*tensors, *output])
         remember(ctx, request, named(request.given, tensors), saved, output)
 
     def _call_backward(self, forward: Request, saved: Arrays, grads: Arrays) -> Arrays:
         text = repr((forward.options, tuple(saved), forward.wanted, tuple(grads), "backward"))
         tensors = [*saved.values(), *grads.values()]
         tensors += self._backward(tensors, text)
-        return _placed(self._parse(text), tensors)
+        return _unpack(self._parse(text), tensors)
 
 
 def dtype_name(dtype: Any) -> Any:
@@ -111,28 +114,35 @@ def _specialized(value: Any) -> Any:
 
 def _parse(make: Callable[..., Rule], text: str) -> Request:
     """A fifth item only keeps a backward request apart from a forward one with the same names."""
+    text = _NUMPY_SCALAR.sub(r"\1\2", text)
     try:
         options, given, wanted, results, *_ = ast.literal_eval(text)
     except (SyntaxError, ValueError):
         raise TypeError(
             f"the options are {text[1 : text.index('}, (') + 1]}; "
-            "use only Python's own finite numbers, strings, booleans and None"
+            "use only finite numbers, strings, booleans and None"
         ) from None
     return Request(make(**options), options, given, wanted, results)
 
 
-def _place(request: Request, arrays: Arrays, known: list[Tensor]) -> list[Tensor]:
+def _distinct(tensors: list[Tensor]) -> list[Tensor]:
+    """A tensor that comes again becomes an alias, so that each has one position."""
+    first: dict[int, int] = {}
+    return [t if first.setdefault(id(t), i) == i else t.detach() for i, t in enumerate(tensors)]
+
+
+def _pack(request: Request, arrays: Arrays, known: list[Tensor]) -> list[Tensor]:
     """Those of `arrays` that are not among the `known` tensors."""
-    tensors, places = list(known), {id(tensor): i for i, tensor in enumerate(known)}
+    tensors, positions = list(known), {id(tensor): i for i, tensor in enumerate(known)}
     for tensor in arrays.values():
-        if places.setdefault(id(tensor), len(tensors)) == len(tensors):
+        if positions.setdefault(id(tensor), len(tensors)) == len(tensors):
             tensors.append(tensor)
-    _places[request] = {name: places[id(tensor)] for name, tensor in arrays.items()}
+    _positions[request] = {name: positions[id(tensor)] for name, tensor in arrays.items()}
     return tensors[len(known) :]
 
 
-def _placed(request: Request, tensors: list[Tensor]) -> Arrays:
-    return {name: tensors[place] for name, place in _places[request].items()}
+def _unpack(request: Request, tensors: list[Tensor]) -> Arrays:
+    return {name: tensors[position] for name, position in _positions[request].items()}
 
 
 def _define(name: str, run: Callable[[list[Tensor], str], list[Tensor]]) -> Any:

@@ -1,4 +1,4 @@
-"""Makes parameters, and checks the layers' sizes."""
+"""Makes parameters, and checks the layers' arguments."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,6 +16,11 @@ def require_sizes(**sizes: int) -> None:
         require_int(name, size)
         if size < 1:
             raise ValueError(f"{name} is {size}; use 1 or more")
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is of type {type(value).__name__}; use a torch.Tensor")
 
 
 def parameter(*shape: int, dtype: torch.dtype | None, device: Any) -> nn.Parameter:

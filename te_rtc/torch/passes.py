@@ -10,14 +10,14 @@ from torch import Tensor
 
 from te_rtc.interop.kind import Arrays
 from te_rtc.torch.tape import replayed
-from te_rtc.training import Rule
+from te_rtc.training.rules import Rule, is_amax
 
 Backward: TypeAlias = Callable[["Request", Arrays, Arrays], Arrays]
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """All but the tensors. An input whose name ends in "amax" is raised by the backward pass."""
+    """All but the tensors. An input that `is_amax` is raised by the backward pass."""
 
     rule: Rule
     options: dict[str, Any]  # that made the rule
@@ -32,16 +32,16 @@ class Request:
 
     def backward(self, saved: Arrays, grads: Arrays) -> tuple[Arrays]:
         found = self.rule.backward(saved, grads, self.wanted)
-        return ({n: grad for n, grad in found.items() if n in self.wanted or n.endswith("amax")},)
+        return ({n: grad for n, grad in found.items() if n in self.wanted or is_amax(n)},)
 
     @cached_property
     def smooth(self) -> int:
         """How many results have a gradient."""
-        return sum(not name.endswith("amax") for name in self.results)
+        return sum(not is_amax(name) for name in self.results)
 
     @cached_property
     def raised(self) -> tuple[str, ...]:
-        return tuple(name for name in self.given if name.endswith("amax"))
+        return tuple(filter(is_amax, self.given))
 
 
 def named(names: Sequence[str], tensors: Sequence[Tensor]) -> Arrays:

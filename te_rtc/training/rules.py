@@ -22,7 +22,7 @@ Pass: TypeAlias = tuple[Arrays, Arrays]  # the results, and what the backward pa
 class Rule(Protocol):
     """A frozen dataclass of options, with two pure functions of arrays by name.
 
-    An absent optional array is left out. A result has no gradient if its name ends in "amax".
+    An absent optional array is left out. A result has no gradient if it `is_amax`.
     """
 
     def forward(self, inputs: Arrays, wanted: Wanted) -> Pass: ...
@@ -34,9 +34,13 @@ class Rule(Protocol):
         """
 
 
+def is_amax(name: str) -> bool:
+    return name.endswith("_amax")
+
+
 def sum_rows(dy: Array) -> Array:
     """A bias's gradient, where no cast is there to make it."""
-    return dy.sum(tuple(range(dy.ndim - 1))) if dy.ndim > 1 else dy
+    return dy[None].sum(tuple(range(dy.ndim)))  # the new axis gives a vector one to sum over
 
 
 @dataclass(frozen=True)

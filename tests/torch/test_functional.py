@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import te_rtc as te
 import te_rtc.torch as tet
@@ -147,6 +148,24 @@ def test_a_saved_tensor_that_changed_is_refused():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("repeats_first", [False, True])
+def test_selective_checkpointing_of_calls_that_differ_only_in_a_repeated_tensor(repeats_first):
+    def twice(q, k, v):
+        first, second = (k, v) if repeats_first else (v, k)
+        return tef.attention(tef.attention(q, k, first), k, second)
+
+    qkv = leaves([(1, 5, 2, 8)] * 3)
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.te_rtc.attention.default])
+    selective = partial(checkpoint, twice, *qkv, use_reentrant=False, context_fn=keeping)
+    assert_identical(passes(selective, *qkv), passes(partial(twice, *qkv), *qkv))
+
+
+def test_options_may_be_numpys_scalars():
+    (x,) = leaves([(1, 5, 2, 8)])
+    ours = tef.attention(x, x, x, scale=1 / np.sqrt(16), window=(np.int64(2), 0), alibi=np.True_)
+    assert_identical(ours, tef.attention(x, x, x, scale=0.25, window=(2, 0), alibi=True))
+
+
 def test_second_derivatives_are_refused():
     (x,) = leaves([(5, 7)])
     with pytest.raises(RuntimeError, match="no second derivatives"):
@@ -158,7 +177,10 @@ def test_second_derivatives_are_refused():
     [
         (lambda x: tef.activation(x, "tanh"), ValueError, "^activation is 'tanh'; use one of"),
         (lambda x: tef.softmax(x, scale="1"), TypeError, "^scale is '1'"),
-        (lambda x: tef.softmax(x, scale=np.float32(1)), TypeError, "^the options are .*'scale'"),
+        (lambda x: tef.softmax(x, scale=x[0, 0]), TypeError, "^the options are .*'scale'"),
+        (lambda x: tef.softmax(x, scale=np.float32("nan")), TypeError, "^the options are .*nan"),
+        (lambda x: tef.attention(None, dropout=0.1), TypeError, "^q is of type NoneType"),
+        (lambda x: tef.linear(x, None, recipe=None), TypeError, "^weight is of type NoneType"),
         (lambda x: tef.softmax(x.numpy()), TypeError, "^x is of type ndarray; use a torch.Tensor"),
         (lambda x: tef.softmax(None), TypeError, "^x is of type NoneType"),
         (lambda x: tef.rmsnorm(x, x), ValueError, "^gamma has shape"),
