@@ -1,5 +1,6 @@
 """Attention as a layer, with Transformer Engine's arguments."""
 
+import warnings
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -9,7 +10,7 @@ from te_rtc.array.softmax import Causal
 from te_rtc.core.errors import require_choice
 from te_rtc.torch import functional
 from te_rtc.torch.dense import result_dtype
-from te_rtc.torch.parameters import ignore_extra_state, require_sizes
+from te_rtc.torch.parameters import ignore_extra_state, require_sizes, require_tensor
 
 QkvFormat: TypeAlias = Literal["sbhd", "bshd", "thd"]
 
@@ -71,6 +72,7 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
         """Each input ends in [heads, size]. The options are those of `attend`."""
         inputs = {"query_layer": query_layer, "key_layer": key_layer, "value_layer": value_layer}
         for (name, x), shape in zip(inputs.items(), self._head_shapes, strict=True):
+            require_tensor(name, x)
             if x.shape[-2:] != shape:
                 raise ValueError(f"{name} has shape {tuple(x.shape)}; use one that ends in {shape}")
         return self.attend(list(inputs.values()), self.qkv_format, attention_mask, **options)
@@ -92,7 +94,8 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
     ) -> Tensor:
         """For q, k and v in any layout of te.attention, which may pack them.
 
-        `attention_mask` is True where a key is hidden, and broadcasts like the bias.
+        `attention_mask` is True where a key is hidden, and broadcasts like the bias, to
+        [batch, heads, queries, keys].
         """
         mask_type = attn_mask_type or self.attn_mask_type
         _check_mask(
@@ -107,8 +110,9 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
             )
         result = result_dtype(inputs[0])
         dtype = torch.bfloat16 if result == torch.float32 else result
-        if bias is not None and bias.dtype != dtype:
-            bias = bias.float()
+        if bias is not None:
+            require_tensor("core_attention_bias", bias)
+            bias = bias if bias.dtype == dtype else bias.float()
         if attention_mask is not None:
             visible = inputs[0].new_zeros((), dtype=dtype) if bias is None else bias
             bias = torch.where(attention_mask, -torch.inf, visible)
@@ -135,6 +139,13 @@ def _check_mask(kind: str, mask: Tensor | None, has_lengths: bool) -> None:
     if mask is not None and getattr(mask, "dtype", None) != torch.bool:
         came = getattr(mask, "dtype", type(mask).__name__)
         raise TypeError(f"attention_mask is {came}; use a torch.bool tensor, True where hidden")
+    lacks_batch = mask is not None and mask.ndim in (2, 3) and len(mask) > 1
+    if kind.startswith("padding") and lacks_batch and not torch.compiler.is_compiling():
+        warnings.warn(
+            "attention_mask has under four axes, so its first is not read as the batch. Give a "
+            "padding mask of [batch, keys] as mask[:, None, None]",
+            stacklevel=2,
+        )
     if kind == "padding_causal_bottom_right" and not has_lengths:
         raise ValueError(f"attn_mask_type is {kind!r}; give cu_seqlens_q and cu_seqlens_kv")
     if kind.startswith(("padding", "arbitrary")) and mask is None and not has_lengths:

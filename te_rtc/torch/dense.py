@@ -9,6 +9,7 @@ from torch import Tensor
 from te_rtc import training
 from te_rtc.interop.kind import Arrays
 from te_rtc.torch.operators import CustomOperator, dtype_name
+from te_rtc.torch.parameters import require_tensor
 from te_rtc.training.recipes import require_recipe
 
 RecipeLiteral: TypeAlias = tuple[str, dict[str, Any]]
@@ -18,8 +19,11 @@ def recipe_literal(recipe: training.Recipe | None) -> RecipeLiteral | None:
     require_recipe(recipe)
     if recipe is None:
         return None
+    name = type(recipe).__name__
+    if not hasattr(training, name):  # a compiled graph knows a recipe by its name alone
+        raise TypeError(f"recipe is a {name}; use one of te_rtc's own classes, not a subclass")
     options = {field.name: getattr(recipe, field.name) for field in fields(recipe)}
-    return type(recipe).__name__, options | {"fp8_format": recipe.fp8_format.value}
+    return name, options | {"fp8_format": recipe.fp8_format.value}
 
 
 def recipe_of(literal: RecipeLiteral) -> training.Recipe:
@@ -40,8 +44,7 @@ _dense = CustomOperator("dense", _rule, "x", "weight0")
 
 def result_dtype(x: Tensor) -> torch.dtype:
     """Autocast's where it is on, and else x's own."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x is of type {type(x).__name__}; use a torch.Tensor")
+    require_tensor("x", x)
     device = x.device.type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else x.dtype

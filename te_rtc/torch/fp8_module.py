@@ -50,8 +50,7 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
 
     @recipe.setter
     def recipe(self, recipe: Recipe | None) -> None:
-        if recipe != self._recipe:
-            self._adopt(recipe, next(self.parameters()).device)
+        set_recipe(self, recipe)
 
     def _adopt(self, recipe: Recipe | None, device: Any) -> None:
         self._literal = recipe_literal(recipe)
@@ -81,7 +80,7 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
         if state is not None:
             inputs |= state.inputs()
             if not torch.compiler.is_compiling():
-                _count_pass(state)
+                _watch(state, self.training)
         results = dense(
             self._literal,
             inputs,
@@ -150,7 +149,14 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
             checkpoints.decode(stored, self.fp8_state)
 
 
-def _count_pass(state: DelayedState) -> None:
+def _watch(state: DelayedState, training: bool) -> None:
+    """Warns of scales that do not follow the data."""
+    if state.is_fresh and not (training or torch.is_grad_enabled()):
+        warnings.warn(
+            "a layer's delayed scales are still 1, and evaluation does not change them. For a "
+            "model that is only evaluated, use Float8CurrentScaling",
+            stacklevel=3,
+        )
     state.passes += torch.is_grad_enabled()
     if state.passes == _STALE_PASSES:
         warnings.warn(
@@ -164,6 +170,12 @@ def _layers_of(model: nn.Module) -> list[Fp8Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; use a torch.nn.Module")
     return [module for module in model.modules() if isinstance(module, Fp8Module)]
+
+
+def set_recipe(model: nn.Module, recipe: Recipe | None) -> None:
+    for layer in _layers_of(model):
+        if recipe != layer._recipe:
+            layer._adopt(recipe, next(layer.parameters()).device)
 
 
 def _update(shared: list[Fp8Module], own: list[Fp8Module], group: Any = None) -> None:

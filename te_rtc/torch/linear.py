@@ -14,6 +14,7 @@ from te_rtc.torch.parameters import (
     ignore_extra_state,
     parameter,
     require_sizes,
+    require_tensor,
     reset_norm,
     reset_product,
 )
@@ -56,6 +57,9 @@ class _Layer(Fp8Module):
         self, x: Tensor, biases: list[Any], activation: str | None, residual: Tensor | None
     ) -> Any:
         norm = {"gamma": self.layer_norm_weight, "beta": self.layer_norm_bias}
+        if residual is not None:
+            require_tensor("x", x)
+            require_tensor("residual", residual)
         if residual is None or residual.dtype == x.dtype:
             return self.dense(x, biases, activation, self._norm, residual=residual, **norm)
         x = x + residual

@@ -29,10 +29,13 @@ class Scale:
 class DelayedState:
     """A layer's scales. They are not buffers, which `to` would round and DDP would overwrite."""
 
+    is_fresh = False  # until the first update or load; a pickled state may lack it
+
     def __init__(
         self, recipe: DelayedScaling, products: int, device: torch.device | str | None
     ) -> None:
         self.recipe, self.products = recipe, products
+        self.is_fresh = True
         self.passes = 0  # eager ones with gradients, since the last update
         with torch.inference_mode(False):
             self.scales = {
@@ -55,6 +58,7 @@ class DelayedState:
             return self
         state = DelayedState(self.recipe, self.products, device)
         if self.device.type != "meta":
+            state.is_fresh = self.is_fresh
             for new, old in zip(state.parts(), self.parts(), strict=True):
                 new.copy_(old)
         return state
@@ -79,7 +83,7 @@ def update(states: Sequence[DelayedState]) -> None:
     """One launch of te.update_scale for each role, however many layers there are."""
     batches = defaultdict(list)
     for state in states:
-        state.passes = 0
+        state.passes, state.is_fresh = 0, False
         for scale in state.scales.values():
             batches[state.recipe, scale.role, scale.amax.device].append(scale.parts)
     for (recipe, role, device), batch in batches.items():

@@ -239,6 +239,12 @@ def test_a_fused_mlp_heeds_later_changes_to_its_children(x, change):
     torch.testing.assert_close(without_fp8(model)(x), plain(x))
 
 
+def test_a_new_recipe_reaches_a_fused_mlps_children(x):
+    mlp, _ = converted(plain := Mlp())
+    mlp.recipe = None
+    torch.testing.assert_close(mlp(x), plain(x))
+
+
 def test_parameters_and_an_earlier_optimizer_live_on(x):
     model = block()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)

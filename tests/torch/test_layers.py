@@ -186,6 +186,13 @@ def test_masks_biases_and_lengths(device):
         assert_near([actual], [exact(mask)], 0.005)
 
 
+@pytest.mark.parametrize("shape", [(4, 4), (4, 1, 4)], ids=str)
+def test_a_padding_mask_whose_batch_would_be_misread_is_reported(shape):
+    layer = tet.DotProductAttention(4, WIDTH, attn_mask_type="padding")
+    with pytest.warns(UserWarning, match=r"not read as the batch.*mask\[:, None, None\]"):
+        layer(*[tokens(4, 4, 4)] * 3, torch.zeros(shape, dtype=torch.bool))
+
+
 def test_the_parameters_have_transformer_engines_names():
     norms = ["layer_norm_weight", "layer_norm_bias"]
     qkv = [f"{part}_{kind}" for part in ("query", "key", "value") for kind in ("weight", "bias")]
@@ -224,6 +231,14 @@ def attend(**options):
         (lambda: tet.Linear(0, 4), ValueError, "^in_features is 0; use 1 or more"),
         (lambda: tet.Linear(4, 4.0), TypeError, "^out_features is 4.0"),
         (lambda: tet.Linear(4, 4, recipe=True), TypeError, "^recipe is True"),
+        (
+            lambda: tet.Linear(4, 4, recipe=type("Mine", (tet.DelayedScaling,), {})()),
+            TypeError,
+            "^recipe is a Mine; .* not a subclass",
+        ),
+        (lambda: tet.LayerNormMLP(WIDTH, 4)(tokens(3), residual=1.0), TypeError, "^residual is"),
+        (lambda: Transformer()(tokens(2, 5), rotary_pos_emb=(1, 2)), TypeError, "^rotary.* tuple"),
+        (lambda: tet.DotProductAttention(2, 8)(None, None, None), TypeError, "^query_layer is"),
         (lambda: tet.Linear(4, 4)(tokens(3)), ValueError, r"^x has shape \(3, 64\); .* 4"),
         (lambda: tet.Linear(4, 4)([1.0] * 4), TypeError, "^x is of type list"),
         (lambda: tet.LayerNorm(4)(tokens(3)), ValueError, r"^x has shape .* ends in \(4,\)"),

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import te_rtc.torch as tet
+from tests.interop.cases import run_python
 from tests.torch.steps import (
     CURRENT,
     DELAYED,
@@ -65,9 +66,19 @@ def test_an_optimizer_updates_its_own_layers_and_frozen_ones():
 def test_evaluation_leaves_no_trace():
     layer = delayed().eval()
     before = layer.state_dict()
-    with torch.inference_mode():
+    with torch.inference_mode(), pytest.warns(UserWarning, match="scales are still 1"):
         layer(torch.ones(3, 8))
     assert_identical(layer.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("error")
+def test_updated_or_loaded_scales_are_evaluated_with_no_warning():
+    layer, loaded, x = delayed(), delayed(), torch.full((3, 8), 4000.0)
+    layer(x)
+    tet.update_scales(layer)
+    loaded.load_state_dict(layer.state_dict())
+    with torch.no_grad():
+        assert_identical(loaded.eval()(x), layer.eval()(x))
 
 
 def test_a_step_may_come_between_the_passes():
@@ -113,6 +124,13 @@ def test_the_recipe_can_be_changed():
     torch.testing.assert_close(layer(x), x @ layer.weight.T)
 
 
+def test_a_new_recipe_reaches_every_part():
+    layer = tet.TransformerLayer(16, 16, 2)
+    layer.recipe = DELAYED
+    assert layer.recipe == DELAYED
+    assert sum(key.endswith("fp8_state") for key in layer.state_dict()) == 3
+
+
 def stored(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -129,6 +147,21 @@ def test_training_resumes_bit_for_bit(recipe, device):
     train(model, optimizer, range(5, 8))
     train(resumed, later, range(5, 8))
     assert_identical(resumed.state_dict(), model.state_dict())
+
+
+def test_training_resumes_in_a_new_process(tmp_path):
+    model, path = trained_model(), str(tmp_path / "checkpoint")
+    torch.save(model.state_dict(), path)
+    run_python(f"""
+import torch
+from tests.torch.steps import DELAYED, small_model, train
+model = small_model(DELAYED)
+model.load_state_dict(torch.load({path!r}))
+train(model, torch.optim.SGD(model.parameters(), 0.1), range(2, 5))
+torch.save(model.state_dict(), {path!r})
+""")
+    train(model, torch.optim.SGD(model.parameters(), 0.1), range(2, 5))
+    assert_identical(torch.load(path), model.state_dict())
 
 
 def test_version_1_is_written_and_read():
