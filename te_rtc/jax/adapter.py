@@ -11,14 +11,14 @@ from te_rtc.interop.kind import Arrays
 from te_rtc.training import Rule
 
 
-def apply(rule: Rule, **arrays: Array | None) -> Arrays:
-    """The results of `rule` on the arrays that are not None.
+def apply(rule: Rule, **arrays: Array) -> Arrays:
+    """The results of `rule`.
 
     Every gradient is asked for, and jit drops the work for those that nothing reads. JAX's
     `symbolic_zeros` would say which are needed, but it keeps one record of what a call saves, and
     a jitted layer may be differentiated in two ways at once.
     """
-    inputs = _varying_alike({n: as_jax(n, x) for n, x in arrays.items() if x is not None})
+    inputs = _varying_alike({n: as_jax(n, x) for n, x in arrays.items()})
     types = {name: jax.typeof(x) for name, x in inputs.items()}
     wanted = {n: each.dtype for n, each in types.items() if jnp.issubdtype(each.dtype, jnp.inexact)}
 
@@ -31,6 +31,10 @@ def apply(rule: Rule, **arrays: Array | None) -> Arrays:
     function.defvjp(lambda inputs: rule.forward(inputs, wanted), backward)
     results: Arrays = function(inputs)
     return results
+
+
+def optional(**arrays: Array | None) -> Arrays:
+    return {name: x for name, x in arrays.items() if x is not None}
 
 
 def as_jax(name: str, x: object) -> Array:

@@ -6,7 +6,7 @@ from te_rtc import training
 from te_rtc.array.softmax import Causal
 from te_rtc.core.quantizers import Array
 from te_rtc.interop.kind import Arrays
-from te_rtc.jax.adapter import apply
+from te_rtc.jax.adapter import apply, optional
 from te_rtc.training import Recipe
 
 
@@ -37,7 +37,7 @@ def layernorm(
     if beta is None:
         raise TypeError("beta is None; use an array, or rmsnorm")
     rule = training.Norm(eps, zero_centered_gamma, dtype=dtype)
-    return _normalized(apply(rule, x=x, gamma=gamma, beta=beta, residual=residual))
+    return _normalized(apply(rule, x=x, gamma=gamma, beta=beta, **optional(residual=residual)))
 
 
 def rmsnorm(
@@ -51,7 +51,7 @@ def rmsnorm(
 ) -> Array | tuple[Array, Array]:
     """te.rmsnorm's y, or with `residual` the pair (y, x + residual)."""
     rule = training.Norm(eps, zero_centered_gamma, dtype=dtype)
-    return _normalized(apply(rule, x=x, gamma=gamma, residual=residual))
+    return _normalized(apply(rule, x=x, gamma=gamma, **optional(residual=residual)))
 
 
 def _normalized(results: Arrays) -> Array | tuple[Array, Array]:
@@ -62,7 +62,7 @@ def softmax(
     x: Array, *, scale: float = 1.0, mask: Array | None = None, causal: Causal = None
 ) -> Array:
     """te.softmax."""
-    return apply(training.Softmax(scale, causal), x=x, mask=mask)["y"]
+    return apply(training.Softmax(scale, causal), x=x, **optional(mask=mask))["y"]
 
 
 def attention(
@@ -92,9 +92,7 @@ def attention(
     rule = training.Attention(
         layout, scale, causal, window, bias_type, alibi, dropout, deterministic
     )
-    return apply(
-        rule,
-        q=q,
+    others = optional(
         k=k,
         v=v,
         bias=bias,
@@ -103,7 +101,8 @@ def attention(
         offsets_q=offsets_q,
         offsets_kv=offsets_kv,
         rng_state=rng_state,
-    )["y"]
+    )
+    return apply(rule, q=q, **others)["y"]
 
 
 def gemm(
@@ -116,7 +115,7 @@ def gemm(
     dtype: Any = None,
 ) -> Array:
     """te.gemm of two arrays as they are. `dense` is the product that casts to FP8."""
-    return apply(training.Gemm(trans_a, trans_b, dtype), a=a, b=b, bias=bias)["y"]
+    return apply(training.Gemm(trans_a, trans_b, dtype), a=a, b=b, **optional(bias=bias))["y"]
 
 
 def transpose(x: Array, *, flatten_axis: int = -1) -> Array:
@@ -131,4 +130,4 @@ def round_trip(x: Array, recipe: Recipe, *, scale: Array | None = None) -> Array
     """
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe is {recipe!r}; use one such as Float8CurrentScaling()")
-    return apply(training.RoundTrip(recipe), x=x, scale=scale)["y"]
+    return apply(training.RoundTrip(recipe), x=x, **optional(scale=scale))["y"]

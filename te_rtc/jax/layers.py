@@ -7,7 +7,7 @@ from typing import Any
 from te_rtc.core.dtypes import FLOATS, as_dtype
 from te_rtc.core.quantizers import Array, Layout, Quantizer
 from te_rtc.interop.kind import Arrays
-from te_rtc.jax.adapter import apply, as_jax
+from te_rtc.jax.adapter import apply, as_jax, optional
 from te_rtc.jax.state import Recording, State, inputs_of
 from te_rtc.training import (
     Dense,
@@ -101,7 +101,7 @@ def _layer(
             raise ValueError(f"weight has shape {weight.shape}; use a matrix, [in, out]")
         inputs[f"weight{i}"] = weight if recipe else weight.astype(dtype)
         inputs |= {f"bias{i}": bias, **inputs_of(state, recipe, i)}
-    return apply(Recording(rule), gamma=gamma, beta=beta, **inputs)["y"]
+    return apply(Recording(rule), **optional(gamma=gamma, beta=beta, **inputs))["y"]
 
 
 @dataclass(frozen=True)

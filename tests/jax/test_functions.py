@@ -109,6 +109,8 @@ class TestOnTheCpu:
             jax.grad(lambda x: tej.rmsnorm(x, jnp.ones(3)).sum())(normal(2, 4))
         with pytest.raises(TypeError, match="x is a list; use a JAX array"):
             tej.softmax([1.0])
+        with pytest.raises(TypeError, match="gamma is a NoneType; use a JAX array"):
+            tej.rmsnorm(normal(2, 4), None)
 
     def test_gradients_of_batches_and_accumulation_are_refused(self):
         a = jnp.ones((2, 4, 4))
