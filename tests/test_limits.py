@@ -14,7 +14,7 @@ from te_rtc.interop.outline import Outline, kernels_of
 from tests.backends import REFERENCES
 from tests.calls import MAKERS, assert_right, every_operator, mapped, resized, typical
 from tests.calls.makers import COLS, ROWS
-from tests.ops.arrays import normal
+from tests.ops.arrays import assert_same, normal
 
 ANY_RANK = [name for name in MAKERS if not name.startswith(("attention", "update"))]
 
@@ -34,6 +34,13 @@ def test_the_most_axes(name):
     call = call.with_arguments(**deep)
     assert plan(call, resized(call))
     assert_right(REFERENCES[0], call, call(call.arguments))
+
+
+def test_the_most_axes_in_both_batches():
+    a, b, deep = normal(3, 1, 4, 16), normal(2, 16, 8), (None,) * (MAX_RANK - 4)
+    assert_same(te.gemm(a[deep], b[deep]), te.gemm(a, b)[deep])
+    outlines = [Outline.of(x.dtype, *x[deep].shape) for x in (a, b)]
+    assert kernels_of(lambda: te.gemm(*outlines), ARCHITECTURES.values())
 
 
 @every_operator

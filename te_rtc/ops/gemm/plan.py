@@ -7,8 +7,7 @@ Whatever does not fit is copied to scratch that does: transposed, widened and pa
 
 import math
 from dataclasses import dataclass, replace
-
-import numpy as np
+from itertools import zip_longest
 
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
@@ -54,7 +53,9 @@ class Product:
 
     @property
     def batch(self) -> Shape:
-        return np.broadcast_shapes(self.a.batch, self.b.batch)
+        """The two, broadcast. NumPy's own function stops at 32 axes."""
+        pairs = zip_longest(reversed(self.a.batch), reversed(self.b.batch), fillvalue=1)
+        return tuple(b if a == 1 else a for a, b in pairs)[::-1]
 
     @property
     def shape(self) -> Shape:
