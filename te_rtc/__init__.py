@@ -17,7 +17,8 @@ else:
     def __getattr__(name: str) -> Any:
         """The public names load at the first use of one, so that an import alone costs nothing."""
         api = import_module("te_rtc.api")
-        globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+        for each in "__all__", *api.__all__:
+            globals().setdefault(each, getattr(api, each))  # one that is patched stays so
         if name not in globals():
             raise AttributeError(f"module 'te_rtc' has no attribute {name!r}")
         return globals()[name]

@@ -130,6 +130,8 @@ from te_rtc import *
 Current(epsilon=1), Fp8Array
 slow = {"cupy", "torch", "jax", "cuda.bindings.driver", "nvmath", "ml_dtypes"}
 assert not slow & sys.modules.keys(), slow & sys.modules.keys()
+te_rtc.gemm = print
+assert not hasattr(te_rtc, "absent") and te_rtc.gemm is print
 """)
 
 
