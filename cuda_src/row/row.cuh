@@ -150,7 +150,8 @@ class Row {
 
 // Widens kept chunks for a later pass. Left to itself the assembler would hold the floats of the
 // first pass, in twice the registers. So each pass sees the words through a zero of its own, which
-// the assembler cannot tell is zero. All lanes must construct it together.
+// the assembler cannot tell is zero: `unpack = {}` begins a pass, also for lambdas that refer to
+// it. All lanes must construct it together.
 class Unpacker {
   u32 zero_ = bit_cast<u32>(ptx::shuffle_xor(bit_cast<float>(threadIdx.y), 1));
 

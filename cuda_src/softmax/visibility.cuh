@@ -33,7 +33,8 @@ struct Visibility {
   }
 
   // Whether any key of the chunk is visible. Whole warps mostly agree, so a branch skips the work.
-  // A vector's never is known at compile time, or the assembler would put its work among the loads.
+  // With vectors it asks `inside`, which only the run can tell: were the answer known at compile
+  // time, the assembler would put the work among the loads.
   TE_DEVICE bool sees(typename R::Place at) const {
     return (Cfg::kVector > 1 ? at.inside : at.in_width) && (!Cfg::kCausal || at.col < limit);
   }
