@@ -40,7 +40,8 @@ def is_amax(name: str) -> bool:
 
 def sum_rows(dy: Array) -> Array:
     """A bias's gradient, where no cast is there to make it."""
-    return dy[None].sum(tuple(range(dy.ndim)))  # the new axis gives a vector one to sum over
+    rows = dy if dy.ndim > 1 else dy[None]  # never dy itself, so that all ranks give a new array
+    return rows.sum(tuple(range(rows.ndim - 1)))
 
 
 @dataclass(frozen=True)
