@@ -16,6 +16,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's table cuts long flags short
 )
 app.command()(precompile)
 app.add_typer(cache.app, name="cache")

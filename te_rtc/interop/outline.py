@@ -34,6 +34,15 @@ class Outline:
         """With one value for all elements, as is the gradient of a sum."""
         return Outline(Spec.of(self.shape, self.dtype, (0,) * len(self.shape), 0))
 
+    def swapped(self, axis: int) -> "Outline":
+        """Of this shape, but as x.transpose(axis, axis + 1) lies in memory."""
+
+        def swap(each: Shape) -> Shape:
+            return (*each[:axis], each[axis + 1], each[axis], *each[axis + 2 :])
+
+        strides = swap(Spec(swap(self.shape), self.dtype).strides)
+        return Outline(Spec.of(self.shape, self.dtype, strides, 0))
+
 
 def kernels_of(action: Callable[[], object], gpus: Iterable[Gpu]) -> list[tuple[Kernel, Gpu]]:
     """Each once. `action` calls the array API on outlines, and gets outlines back."""

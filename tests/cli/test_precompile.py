@@ -17,6 +17,7 @@ from tests.interop.cases import run_python
 from tests.torch.steps import RECIPES
 
 LLAMA = "--activation", "swiglu", "--norm", "rmsnorm", "--no-bias", "--kv-heads", 1
+PLANS = {}  # by options, as planning takes seconds
 
 
 @pytest.fixture
@@ -24,10 +25,10 @@ def planned(invoke, monkeypatch):
     """The kernels that the command would compile."""
 
     def plan(*options):
-        needed = set()
-        monkeypatch.setattr(build, "run", lambda found, *_: needed.update(found))
-        assert invoke("precompile", *options).exit_code == 0
-        return needed
+        if options not in PLANS:
+            monkeypatch.setattr(build, "run", lambda found, *_: PLANS.update({options: set(found)}))
+            assert invoke("precompile", *options).exit_code == 0
+        return PLANS[options]
 
     return plan
 
@@ -55,9 +56,9 @@ def exercise(model, dtype, context=nullcontext):
             model.train()(x).sum().backward()
             with tet.cached_weights(model):
                 model(x).square().mean().backward()
+            tet.update_scales(model)
             with torch.no_grad():
                 model.eval()(x)
-        tet.update_scales(model)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -94,6 +95,29 @@ def test_it_covers_llamas_layer_and_a_converted_llama(planned, launched, autocas
     exercise(model, dtype, context)
     sizes = "--hidden", 128, "--ffn", 200, "--heads", 2, *LLAMA, *["--autocast"] * autocast
     assert not launched - planned(*sizes, "--arch", "80,90")
+
+
+def test_it_covers_views_and_a_padding_mask(planned, launched):
+    layer = tet.TransformerLayer(128, 512, 2, params_dtype=torch.bfloat16)
+    x = torch.randn(3, 17, 128, dtype=torch.bfloat16, requires_grad=True)
+    mask = torch.zeros(3, 1, 1, 17, dtype=torch.bool)
+    layer(x.transpose(0, 1), mask, "padding").square().mean().backward()
+    layer.self_attention.proj(x[:, :-1]).sum(1).square().sum().backward()
+    assert not launched - planned("--hidden", 128, "--heads", 2, "--arch", "80,90")
+
+
+@pytest.mark.parametrize("name", ["Qwen2", "Qwen3", "Bert"])
+def test_it_covers_other_converted_models(planned, launched, name):
+    """With biases on some products, with norms of q and k, and with a transposed gradient."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 1, "head_dim": 64}
+    heads = {"vocab_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{name}Config")(**sizes, **heads)
+    tet.convert(model := getattr(transformers, f"{name}Model")(config).bfloat16())
+    for shape in (1, 7), (2, 16):
+        model(torch.ones(shape, dtype=torch.long)).last_hidden_state.square().mean().backward()
+    gated = LLAMA[:4] if name != "Bert" else ()
+    assert not launched - planned("--hidden", 128, "--heads", 2, *gated, "--arch", "80,90")
 
 
 def test_rows_from_1_to_2048_need_nothing_more(planned):

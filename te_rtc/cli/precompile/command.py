@@ -38,16 +38,18 @@ def _several(option: str, text: str, choices: Collection[str]) -> list[str]:
 
 def precompile(
     hidden: Annotated[int, Option(min=1, help="The hidden size.")],
-    arch: Annotated[str, Option(help=f"Any of {','.join(_GPUS)}, with commas.")],
+    arch: Annotated[str, Option(help=f"With commas, any of {' '.join(_GPUS)}.")],
     ffn: Annotated[int | None, Option(min=1, help="The MLP's size; else 4 x hidden.")] = None,
     heads: Annotated[int | None, Option(min=1, help="Without it, no attention.")] = None,
     kv_heads: Annotated[int | None, Option(min=1, help="Else as many as --heads.")] = None,
     head_size: Annotated[int | None, Option(min=1, help="Else hidden / heads.")] = None,
-    recipe: Annotated[str, Option(help=f"Any of {','.join(_RECIPES)}, with commas.")] = "current",
+    recipe: Annotated[str, Option(help=f"With commas, any of {' '.join(_RECIPES)}.")] = "current",
     activation: Annotated[str, Option(help="A name of te.activation.")] = "gelu",
     norm: Annotated[str, Option(help=" or ".join(_NORMS) + ".")] = "layernorm",
-    zero_centered_gamma: Annotated[bool, Option("--zero-centered-gamma")] = False,
-    bias: Annotated[bool, Option(help="Whether the products have biases.")] = True,
+    zero_centered_gamma: Annotated[
+        bool, Option("--zero-centered-gamma", help="Norms scale by 1 + gamma.")
+    ] = False,
+    bias: Annotated[bool, Option(help="Whether any product has a bias.")] = True,
     dtype: Annotated[str, Option(help="What the layers compute in.")] = "bfloat16",
     autocast: Annotated[bool, Option("--autocast", help="The parameters are float32.")] = False,
     jobs: Annotated[int | None, Option(min=1, help="Compiles at once; else one a core.")] = None,

@@ -14,6 +14,7 @@ from te_rtc.training.recipes import DELAYED_ROLES
 # No kernel depends on the number of tokens, but whether a product pads or copies an operand does.
 # One of each kind: none, one, thin or not, and each alignment of a transposed row.
 _TOKENS = (0, 1, 2, 4, 8, 16, 31, 33, 34, 36, 40, 48, 64, 128, 256)
+_BATCHES = 1, 3  # a view of a single sequence has one stride fewer
 _LAYOUTS: tuple[Layout, ...] = "rowwise", "colwise", "both"
 
 
@@ -38,6 +39,8 @@ class Model:
             for recipe in self.recipes:
                 self._casts(recipe, tokens)
                 self._layers(recipe, tokens)
+                for batch in _BATCHES:
+                    self._views(recipe, batch, tokens)
         if self.heads:
             self._attention()
 
@@ -45,19 +48,23 @@ class Model:
     def _fc1(self) -> int:
         return self.ffn * len(ACTIVATIONS[self.activation].functions)
 
-    def _stream(self, tokens: int) -> Outline:
-        return Outline.of(self.parameter_dtype, tokens, self.hidden)
+    def _norm(self, dtype: str) -> Norm:
+        return Norm(zero_centered_gamma=self.zero_centered_gamma, dtype=dtype)
 
-    def _norm_inputs(self, tokens: int, residual: bool) -> Arrays:
-        x, gamma = self._stream(tokens), Outline.of(self.parameter_dtype, self.hidden)
-        optional = {"beta": gamma if self.centers else None, "residual": x if residual else None}
+    def _norm_inputs(self, x: Outline, residual: Outline | None = None) -> Arrays:
+        gamma = Outline.of(self.parameter_dtype, x.shape[-1])
+        optional = {"beta": gamma if self.centers else None, "residual": residual}
         return {"x": x, "gamma": gamma} | {name: a for name, a in optional.items() if a}
 
     def _unfused(self, tokens: int) -> None:
-        """The norm and the activation as layers of their own, with no cast."""
-        for dtype, residual in product({self.dtype, self.parameter_dtype}, (False, True)):
-            norm = Norm(zero_centered_gamma=self.zero_centered_gamma, dtype=dtype)
-            _train(norm, self._norm_inputs(tokens, residual))
+        """The norms and the activation as layers of their own, with no cast."""
+        stream = Outline.of(self.parameter_dtype, tokens, self.hidden)
+        for dtype in {self.dtype, self.parameter_dtype}:
+            for residual in None, stream:
+                _train(self._norm(dtype), self._norm_inputs(stream, residual))
+            for heads, batch in product({self.heads, self.kv_heads} - {0}, _BATCHES):
+                q_or_k = Outline.of(self.dtype, batch, tokens, heads, self.head_size)
+                _train(self._norm(dtype), self._norm_inputs(q_or_k))
         _train(Activation(self.activation), {"x": Outline.of(self.dtype, tokens, self._fc1)})
 
     def _casts(self, recipe: Recipe, tokens: int) -> None:
@@ -72,8 +79,7 @@ class Model:
 
     def _layers(self, recipe: Recipe, tokens: int) -> None:
         """A TransformerLayer's products, and those of a model after `convert`."""
-        rule = Dense(recipe, self.dtype)
-        norm = Norm(zero_centered_gamma=self.zero_centered_gamma, dtype=self.dtype)
+        rule, norm = Dense(recipe, self.dtype), self._norm(self.dtype)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         mlp = (self._fc1, self.hidden), (self.hidden, self.ffn)
         widths = {self.hidden, self.ffn, queries, keys, queries + 2 * keys} - {0}
@@ -84,41 +90,56 @@ class Model:
                 self._dense(rule, {"x": Outline.of(dtype, tokens, shape[1])}, shape)
             x = Outline.of(dtype, tokens, self.hidden)
             self._dense(replace(rule, activation=self.activation), {"x": x}, *mlp)
-        for residual in False, True:
-            inputs = self._norm_inputs(tokens, residual)
+        stream = Outline.of(self.parameter_dtype, tokens, self.hidden)
+        for residual in None, stream:
+            inputs = self._norm_inputs(stream, residual)
             for width in widths:
                 self._dense(replace(rule, norm=norm), inputs, (width, self.hidden))
             self._dense(replace(rule, norm=norm, activation=self.activation), inputs, *mlp)
 
+    def _views(self, recipe: Recipe, batch: int, tokens: int) -> None:
+        """Inputs whose rows have two strides, as after a transpose or a slice."""
+        dense = Outline.of(self.parameter_dtype, batch, tokens, self.hidden)
+        rule, view = Dense(recipe, self.dtype), dense.swapped(0)
+        square = self.hidden, self.hidden
+        self._dense(rule, {"x": view}, square)
+        for x, residual in (view, None), (dense, view):
+            normed = replace(rule, norm=self._norm(self.dtype))
+            self._dense(normed, self._norm_inputs(x, residual), square)
+
     def _dense(self, rule: Dense, inputs: Arrays, *shapes: tuple[int, int]) -> None:
-        inputs = dict(inputs)
+        inputs, biases = dict(inputs), {}
         for i, shape in enumerate(shapes):
             inputs[f"weight{i}"] = Outline.of(self.parameter_dtype, *shape)
-            if self.bias:
-                inputs[f"bias{i}"] = Outline.of(self.parameter_dtype, shape[0])
+            biases[f"bias{i}"] = Outline.of(self.parameter_dtype, shape[0])
             if isinstance(rule.recipe, DelayedScaling):
                 inputs |= {f"{role}{i}_scale": Outline.of("float32", 1) for role in DELAYED_ROLES}
-        _train(rule, inputs)
-        _train(replace(rule, recasts=True), inputs)  # as under FSDP
-        _train(rule, inputs, frozen=("x",))  # a model's first layer
+        for each in (inputs, inputs | biases) if self.bias else (inputs,):
+            _train(rule, each)
+            _train(replace(rule, recasts=True), each)  # as under FSDP
+            _train(rule, each, frozen=("x",))  # a model's first layer
 
     def _attention(self) -> None:
-        """Masks, lengths and layouts come at run time, but lengths add a kernel that reads them."""
+        """Windows and layouts come at run time. Lengths add a kernel, and a mask is a bias."""
         dtype = "bfloat16" if self.dtype == "float32" else self.dtype
         q, kv = (Outline.of(dtype, 2, 64, n, self.head_size) for n in (self.heads, self.kv_heads))
         ends, state = Outline.of("int32", 3), Outline.of("int64", 2)
-        for dropout, deterministic, padded in product((0.0, 0.1), (False, True), (False, True)):
-            inputs = {"q": q, "k": kv, "v": kv}
+        lengths = {"cu_seqlens_q": ends, "cu_seqlens_kv": ends}
+        paddings: tuple[Arrays, ...] = {}, lengths, {"bias": Outline.of(dtype, 2, 1, 1, 64)}
+        for dropout, deterministic, padding in product((0.0, 0.1), (False, True), paddings):
+            inputs = {"q": q, "k": kv, "v": kv} | padding
             inputs |= {"rng_state": state} if dropout else {}
-            inputs |= {"cu_seqlens_q": ends, "cu_seqlens_kv": ends} if padded else {}
-            _train(Attention(dropout=dropout, deterministic=deterministic), inputs)
+            _train(Attention(dropout=dropout, deterministic=deterministic), inputs, ("bias",))
 
 
 def _train(rule: Rule, inputs: Arrays, frozen: tuple[str, ...] = ()) -> None:
-    """A forward pass alone, and both passes."""
+    """A forward pass alone, and both passes, with gradients that are dense, of a sum, or views."""
     rule.forward(inputs, {})
     wanted = {name: array.dtype for name, array in inputs.items() if name not in frozen}
     results, saved = rule.forward(inputs, wanted)
     rule.backward(saved, results, wanted)
     if not isinstance(rule, Attention):
         rule.backward(saved, {name: y.broadcast() for name, y in results.items()}, wanted)
+        y = results["y"]
+        for axis in range(2 if y.spec.ndim > 2 else 0):
+            rule.backward(saved, results | {"y": y.swapped(axis)}, wanted)
