@@ -74,8 +74,8 @@ class Launch:
     def __post_init__(self) -> None:
         if self.blocks > _MAX_BLOCKS:
             raise ValueError(
-                f"these arrays need {self.blocks} thread blocks; split the rows over several "
-                f"calls, so that each needs at most {_MAX_BLOCKS}"
+                f"these arrays need {self.blocks} thread blocks; split the rows or columns over "
+                f"several calls, so that each needs at most {_MAX_BLOCKS}"
             )
 
 

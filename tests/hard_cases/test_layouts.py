@@ -75,11 +75,12 @@ def test_an_output_one_element_into_its_buffer_leaves_its_neighbours(gpu_or_refe
         assert_same(backend.get(buffer)[[0, -1]], filler[:2])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["softmax", "softmax_bwd", "layernorm", "rmsnorm_bwd"])
 @pytest.mark.parametrize("cols", [1, 50, 2049, 16385, 131072])
-def test_row_lengths(gpu_or_reference, name, cols):
+def test_row_lengths(gpu, name, cols):
     call = typical(name, 3, cols)
-    assert_right(gpu_or_reference, call, call(call.on(gpu_or_reference)))
+    assert_right(gpu, call, call(call.on(gpu)))
 
 
 @pytest.mark.parametrize("tokens", [1, 50, pytest.param(5743, marks=pytest.mark.gpu)])
