@@ -10,18 +10,13 @@ from rich.table import Table
 from te_rtc.cli.output import console, counted, failing_on
 from te_rtc.core.errors import SetupError
 from te_rtc.runtime.cache import Settings, folder
-from te_rtc.runtime.cache.entry import Entry
 
 app = typer.Typer(help="List, verify or clear the kernel cache.", no_args_is_help=True)
 
 
-def _fault(settings: Settings, path: Path, found: Entry | None) -> str | None:
-    """Why an entry would not be loaded."""
-    if found is None:
-        return "unreadable"
-    if found.payload is None:
-        return "damaged"
-    return None if folder.trusts(settings, path, found) else "owned by another user"
+def _is_lost(settings: Settings, place: Path) -> bool:
+    """The written folder is made when it is needed, but a read-only one must be there."""
+    return place in settings.read_only and not place.exists()
 
 
 @app.command("list")
@@ -32,14 +27,16 @@ def list_entries() -> None:
         for place in settings.folders:
             sizes = defaultdict(list)
             for file, found in folder.entries(place):
-                label = _fault(settings, file.path, found) or (found and found.label)
+                label = folder.fault(settings, file.path, found) or (found and found.label)
                 sizes[label or "with no label"].append(file.size)
             every = [size for each in sizes.values() for size in each]
             role = (
                 "read-only" if place in settings.read_only else f"limit {decimal(settings.limit)}"
             )
             total = f"{counted(len(every), 'entry', 'entries')}, {decimal(sum(every))}"
-            typer.echo(f"{place} ({role}): {total}")
+            typer.echo(
+                f"{place} ({role}): {'no such folder' if _is_lost(settings, place) else total}"
+            )
             table = Table.grid(padding=(0, 2), pad_edge=True)
             for justify in "right", "right", "left":
                 table.add_column(justify=justify)
@@ -54,14 +51,15 @@ def verify() -> None:
     with failing_on(SetupError, OSError):
         settings = Settings.now()
         faults = [
-            (file.path, _fault(settings, file.path, found))
+            (file.path, folder.fault(settings, file.path, found))
             for place in settings.folders
             for file, found in folder.entries(place)
         ]
     bad = [f"{fault}: {path}" for path, fault in faults if fault]
+    lost = [f"no such folder: {place}" for place in settings.folders if _is_lost(settings, place)]
     summary = f"{counted(len(faults), 'entry', 'entries')} checked, {len(bad)} bad."
-    typer.echo("\n".join([*bad, summary]))
-    raise typer.Exit(int(bool(bad)))
+    typer.echo("\n".join([*lost, *bad, summary]))
+    raise typer.Exit(int(bool(lost or bad)))
 
 
 @app.command()
@@ -72,8 +70,11 @@ def clear() -> None:
         if settings.folder in settings.read_only:
             raise SetupError(f"{settings.folder} is in TE_RTC_CACHE_READ_ONLY; take it out first")
         found = [f for f in folder.files(settings.folder) if f.is_abandoned or not f.is_draft]
-        sizes = [file.size for file in found if folder.remove(file)]
+    left = {file for file in found if not folder.remove(file)}
+    sizes = [file.size for file in found if file not in left]
     deleted = counted(len(sizes), "file", "files")
     typer.echo(f"Deleted {deleted}, {decimal(sum(sizes))}, from {settings.folder}.")
-    if left := len(found) - len(sizes):
-        typer.echo(f"Left {counted(left, 'file', 'files')} that te_rtc may not have written.")
+    if left:
+        kept = counted(len(left), "file", "files")
+        typer.echo(f"Left {kept} that te_rtc may not have written, or cannot delete:")
+        typer.echo("\n".join(sorted(f"  {file.path}" for file in left)))

@@ -2,7 +2,9 @@
 
 import platform
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -87,18 +89,29 @@ def _packages() -> Rows:
         yield label, _versions(names) or absent
 
 
-def _cache_size() -> str:
-    found = folder.files(cache.Settings.now().folder)
+def _cache_size(place: Path) -> str:
+    found = folder.files(place, links=True)
     sizes = [file.size for file in found if file.path.suffix == cache.KERNEL]
     return f"{counted(len(sizes), 'kernel', 'kernels')}, {decimal(sum(sizes))}"
+
+
+def _cache() -> Rows:
+    try:
+        settings = cache.Settings.now()
+    except SetupError as error:
+        yield "Cache", f"unavailable: {error}"
+        return
+    for place in settings.folders:
+        yield "Read-only" if place in settings.read_only else "Cache", str(place)
+        yield "", _attempt(partial(_cache_size, place))
+    if not settings.compiles:
+        yield "Cache miss", "an error"
 
 
 def show(console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    place = _attempt(lambda: str(cache.Settings.now().folder))
-    stored = [("Cache", place), ("", _attempt(_cache_size))]
-    for row in (*_gpus(), *_libraries(), *_packages(), *stored):
+    for row in (*_gpus(), *_libraries(), *_packages(), *_cache()):
         table.add_row(*row)
     console.print(table)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import warnings
 from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
@@ -41,6 +42,7 @@ class CacheStats(NamedTuple):
 _binaries: dict[str, Binary] = {}
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 _origins: list[str] = []
+_reported: set[str] = set()  # the cache's obstacles that have had their warning
 
 
 def cache_stats() -> CacheStats:
@@ -92,7 +94,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
             _binaries[key] = Binary(image, symbol.decode(), log.decode())
             _origins.append("loaded")
         else:
-            _require_leave_to_compile(kernel, gpu)
+            _report_miss(kernel, gpu, disk.obstacles(key, disk.KERNEL))
             _binaries[key] = _compile(kernel, gpu)
             _origins.append("compiled")
             disk.write_or_warn(key, disk.KERNEL, _label(kernel, gpu), _payload(_binaries[key]))
@@ -122,14 +124,21 @@ def _payload(binary: Binary) -> bytes:
     return f"{binary.symbol}\0{binary.log}\0".encode() + binary.image
 
 
-def _require_leave_to_compile(kernel: Kernel, gpu: Gpu) -> None:
+def _report_miss(kernel: Kernel, gpu: Gpu, obstacles: list[str]) -> None:
+    """Raises if a miss may not be compiled, and else warns once of each obstacle."""
     settings = disk.Settings.now()
     if not settings.compiles:
+        advice = " ".join(obstacles) or (
+            "Run te-rtc precompile with this version of te_rtc and of NVRTC, or make the call once "
+            "with TE_RTC_CACHE_MISS unset."
+        )
         raise SetupError(
             f"TE_RTC_CACHE_MISS is 'error', and {' or '.join(map(str, settings.folders))} has no "
-            f"kernel {_label(kernel, gpu)}, with {kernel.config}. Run te-rtc precompile with this "
-            "version of te_rtc and of NVRTC, or make the call once with TE_RTC_CACHE_MISS unset."
+            f"kernel {_label(kernel, gpu)}, with {kernel.config}. {advice}"
         )
+    for obstacle in set(obstacles) - _reported:
+        _reported.add(obstacle)
+        warnings.warn(f"te_rtc compiles, as its cache {obstacle}", RuntimeWarning, stacklevel=2)
 
 
 def _options(gpu: Gpu) -> list[str]:

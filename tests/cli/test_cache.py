@@ -1,4 +1,6 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -42,9 +44,36 @@ def test_verify_names_the_damaged_and_changes_nothing(entries, invoke):
 def test_clear_takes_damaged_entries_too_but_no_read_only_one(entries, invoke, monkeypatch):
     os.truncate(entries[0], 5)
     assert invoke("cache", "clear").output.startswith("Deleted 3 files, 2.0 kB")
-    monkeypatch.setenv("TE_RTC_CACHE_DIR", str(entries[3].parent))
-    assert invoke("cache", "clear").exit_code == 1
+    monkeypatch.chdir(entries[3].parents[1])
+    os.symlink("b", "link")
+    for spelling in str(entries[3].parent), "b", "link":
+        monkeypatch.setenv("TE_RTC_CACHE_DIR", spelling)
+        assert invoke("cache", "clear").exit_code == 1
     assert [entry.exists() for entry in entries] == [False, False, False, True]
+
+
+def test_clear_goes_past_what_it_may_not_delete_and_names_it(entries, invoke, monkeypatch):
+    def unlink(path):
+        if path == entries[0]:
+            raise PermissionError
+        os.remove(path)
+
+    monkeypatch.setattr(Path, "unlink", unlink)
+    assert invoke("cache", "clear").output.endswith(f"cannot delete:\n  {entries[0]}\n")
+    assert [entry.exists() for entry in entries] == [True, False, False, True]
+
+
+def test_a_read_only_folder_must_be_there_and_may_hold_links(
+    entries, invoke, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TE_RTC_CACHE_READ_ONLY", str(place := tmp_path / "c"))
+    result = invoke("cache", "verify")
+    assert (result.exit_code, result.output.splitlines()[0]) == (1, f"no such folder: {place}")
+    assert f"{place} (read-only): no such folder" in invoke("cache", "list").output
+    place.mkdir()
+    (place / entries[3].name).symlink_to(entries[3])
+    assert invoke("cache", "verify").output == "4 entries checked, 0 bad.\n"
+    assert re.search(rf"Read-only +{place} *\n +1 kernel", invoke("info").output)
 
 
 @pytest.mark.parametrize("command", ["list", "verify", "clear"])

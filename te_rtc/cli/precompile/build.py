@@ -16,14 +16,14 @@ _LOG_LINES = 10  # of progress, where there is no terminal to draw a bar on
 
 
 def run(needed: Sequence[tuple[Kernel, Gpu]], jobs: int, console: Console) -> None:
-    start, place = time.perf_counter(), cache.Settings.now().folder
-    missing = _missing(needed)
+    start, settings = time.perf_counter(), cache.Settings.now()
+    place, missing = settings.folder, _missing(needed)
     try:
         _compile(missing, jobs, console)
     except OSError as error:
         raise SetupError(
             f"cannot write to {place} ({error.strerror or error}); set TE_RTC_CACHE_DIR to a "
-            "writable folder with room"
+            "writable folder, with room on its disk and under TE_RTC_CACHE_LIMIT"
         ) from error
     if lost := _missing(needed):
         raise SetupError(
@@ -33,9 +33,11 @@ def run(needed: Sequence[tuple[Kernel, Gpu]], jobs: int, console: Console) -> No
     targets = ", ".join(dict.fromkeys(gpu.target for _, gpu in needed))
     major, minor = compiler.nvrtc_version()
     seconds = time.perf_counter() - start
+    searched = "".join(f" or in {other}" for other in settings.folders[1:])
+    where = f" there{searched}" if searched else ""
     console.print(
         f"{len(needed)} kernels for {targets} (NVRTC {major}.{minor}): {len(missing)} compiled "
-        f"into {place}, {len(needed) - len(missing)} cached already, in {seconds:.0f} s.",
+        f"into {place}, {len(needed) - len(missing)} cached already{where}, in {seconds:.0f} s.",
         soft_wrap=True,
     )
 

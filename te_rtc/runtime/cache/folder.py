@@ -15,6 +15,8 @@ from te_rtc.runtime.cache.settings import Settings
 _NAME = re.compile(rf"[0-9a-f]{{64}}(\{KERNEL}|\{ALGORITHM}|\w{{8}}\{DRAFT})")
 _ABANDONED_SECONDS = 3600  # a draft lives for milliseconds, unless its writer is killed
 
+DAMAGED, UNREADABLE, UNTRUSTED = "damaged", "unreadable", "owned by another user"
+
 
 class File(NamedTuple):
     used: float  # when it was last written or read
@@ -30,7 +32,16 @@ class File(NamedTuple):
         return self.is_draft and time.time() - self.used > _ABANDONED_SECONDS
 
 
-def trusts(settings: Settings, path: Path, found: Entry) -> bool:
+def fault(settings: Settings, path: Path, found: Entry | None) -> str | None:
+    """Why an entry is not loaded. None stands for one that cannot be read."""
+    if found is None:
+        return UNREADABLE
+    if found.payload is None:
+        return DAMAGED
+    return None if _trusts(settings, path, found) else UNTRUSTED
+
+
+def _trusts(settings: Settings, path: Path, found: Entry) -> bool:
     """An entry is code. To name a folder is to trust its owner, but not all who can write there."""
     owner = found.status.st_uid
     if owner in (0, os.geteuid()):
@@ -39,13 +50,13 @@ def trusts(settings: Settings, path: Path, found: Entry) -> bool:
     return named and owner == path.parent.stat().st_uid
 
 
-def files(folder: Path) -> list[File]:
-    """The plain files that have names like ours, the longest unused first."""
+def files(folder: Path, *, links: bool = False) -> list[File]:
+    """The plain files, or also links to such, with names like ours; the longest unused first."""
     found = []
     with suppress(FileNotFoundError), os.scandir(folder) as listing:
         for each in listing:
             with suppress(FileNotFoundError):  # another process may be deleting
-                if _NAME.fullmatch(each.name) and each.is_file(follow_symlinks=False):
+                if _NAME.fullmatch(each.name) and each.is_file(follow_symlinks=links):
                     status = each.stat()
                     found.append(File(status.st_mtime, status.st_size, Path(each.path)))
     return sorted(found)
@@ -53,7 +64,7 @@ def files(folder: Path) -> list[File]:
 
 def entries(folder: Path) -> Iterator[tuple[File, Entry | None]]:
     """All but the drafts, each read and checked. None stands for one that cannot be read."""
-    for file in files(folder):
+    for file in files(folder, links=True):
         if not file.is_draft:
             try:
                 yield file, entry.load(file.path)
@@ -69,8 +80,8 @@ def remove(file: File) -> bool:
         if not entry.load(file.path).is_ours:
             return False
         file.path.unlink()
-    except FileNotFoundError:
-        pass
+    except OSError as error:  # in a shared folder, it may be another user's
+        return isinstance(error, FileNotFoundError)
     return True
 
 
@@ -80,5 +91,4 @@ def trim(folder: Path, limit: int) -> None:
     size = sum(file.size for file in found)
     for file in found:
         if file.is_abandoned or (size > limit and not file.is_draft):
-            with suppress(OSError):  # in a shared folder, it may be another user's
-                size -= file.size * remove(file)
+            size -= file.size * remove(file)

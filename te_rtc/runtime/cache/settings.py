@@ -28,7 +28,7 @@ class Settings:
         if on_miss not in ("compile", "error"):
             raise SetupError(f"TE_RTC_CACHE_MISS is {on_miss!r}; use 'compile' or 'error'")
         return Settings(
-            folder=_path(chosen) if chosen else platformdirs.user_cache_path("te_rtc"),
+            folder=_path(chosen or platformdirs.user_cache_dir("te_rtc")),
             is_default=not chosen,
             read_only=tuple(_path(other) for other in others if other),
             limit=_bytes(os.environ.get("TE_RTC_CACHE_LIMIT") or "1G"),
@@ -42,7 +42,8 @@ class Settings:
 
 
 def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # unlike Path's, this bears a user with no home
+    """With no links, so that one folder has one name. Path's methods raise where these do not."""
+    return Path(os.path.realpath(os.path.expanduser(text)))
 
 
 def _bytes(text: str) -> int:

@@ -19,6 +19,13 @@ _SLACK = 16
 _room: dict[tuple[Path, int], int] = {}  # bytes, for each folder and limit
 _unwritable: set[Path] = set()
 
+_NO_FOLDER = "no folder"
+_ADVICE = {  # for the faults that building an entry again does not mend
+    _NO_FOLDER: "is not a folder: check TE_RTC_CACHE_READ_ONLY, and that it is mounted",
+    folder.UNREADABLE: "may not be read: its owner can open it with chmod -R a+rX",
+    folder.UNTRUSTED: "has a stranger's entries: only yours, root's and its owner's are loaded",
+}
+
 
 def read(key: str, suffix: str) -> bytes | None:
     """The payload under `key`, from the first folder that has it whole and from a trusted user."""
@@ -27,12 +34,29 @@ def read(key: str, suffix: str) -> bytes | None:
         path = place / f"{key}{suffix}"
         with suppress(OSError):
             found = entry.load(path)
-            if found.payload is not None and folder.trusts(settings, path, found):
+            if not folder.fault(settings, path, found):
                 if _is_due_a_stamp(settings, place, found):
                     with suppress(OSError):
                         os.utime(path)
                 return found.payload
     return None
+
+
+def obstacles(key: str, suffix: str) -> list[str]:
+    """After a miss: a sentence for each folder that might have served, had it been set up well."""
+    settings = Settings.now()
+    faults = {place: _fault(settings, place / f"{key}{suffix}") for place in settings.folders}
+    return [f"{place} {_ADVICE[fault]}." for place, fault in faults.items() if fault in _ADVICE]
+
+
+def _fault(settings: Settings, path: Path) -> str | None:
+    try:
+        return folder.fault(settings, path, entry.load(path))
+    except PermissionError:
+        return folder.UNREADABLE
+    except OSError:
+        absent = path.parent in settings.read_only and not os.path.isdir(path.parent)
+        return _NO_FOLDER if absent else None
 
 
 def _is_due_a_stamp(settings: Settings, place: Path, found: entry.Entry) -> bool:
@@ -81,7 +105,7 @@ def write_or_warn(key: str, suffix: str, label: str, payload: bytes) -> None:
             warnings.warn(
                 f"te_rtc cannot write its kernel cache in {place} ({error.strerror or error}), so "
                 "it keeps kernels in memory and each process compiles its own. Set "
-                "TE_RTC_CACHE_DIR to a writable folder.",
+                "TE_RTC_CACHE_DIR to a writable folder with room.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -4,6 +4,7 @@ import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -116,10 +117,31 @@ def test_a_read_only_folder_serves_and_is_never_written(folder, monkeypatch):
     monkeypatch.setenv("TE_RTC_CACHE_READ_ONLY", f"{folder}-absent{os.pathsep}{folder}")
     monkeypatch.setenv("TE_RTC_CACHE_DIR", f"{folder}-own")
     assert as_a_new_process() == binary
-    as_a_new_process(replace(KERNEL, config=Config(1)))
+    with pytest.warns(RuntimeWarning, match=f"{folder}-absent is not a folder"):
+        as_a_new_process(replace(KERNEL, config=Config(1)))
     assert te.cache_stats() == (2, 1)
     assert [(file, file.stat().st_mtime) for file in folder.iterdir()] == [(stored, 0)]
     assert len(os.listdir(f"{folder}-own")) == 1
+
+
+@pytest.mark.parametrize(
+    ("part", "stand_in", "message"),
+    [
+        ("entry.load", mock.Mock(side_effect=PermissionError), "may not be read: .*chmod"),
+        ("folder._trusts", lambda *_: False, "has a stranger's entries"),
+    ],
+)
+def test_an_entry_that_is_there_but_refused_is_reported(
+    folder, monkeypatch, part, stand_in, message
+):
+    as_a_new_process()
+    monkeypatch.setattr(f"te_rtc.runtime.cache.{part}", stand_in)
+    with pytest.warns(RuntimeWarning, match=f"{folder} {message}") as caught:
+        [as_a_new_process() for _ in range(2)]
+    assert len(caught) == 1
+    monkeypatch.setenv("TE_RTC_CACHE_MISS", "error")
+    with pytest.raises(te.SetupError, match=f"{folder} {message}"):
+        as_a_new_process()
 
 
 def test_a_home_that_cannot_be_written(folder, monkeypatch):
