@@ -9,7 +9,8 @@ MAX_WIDTH = (1 << 31) - 1  # cuBLASLt counts in 32 bits, and a longer row would 
 
 
 def require_width(what: str, width: int) -> None:
-    if width > MAX_WIDTH:
+    """A tracer's symbolic size passes, as a comparison would bound it. The real call is checked."""
+    if isinstance(width, int) and width > MAX_WIDTH:
         raise ValueError(f"{what} is {width}; split the call, so that it is at most {MAX_WIDTH}")
 
 

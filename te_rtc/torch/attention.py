@@ -114,6 +114,8 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
             require_tensor("core_attention_bias", bias)
             bias = bias if bias.dtype == dtype else bias.float()
         if attention_mask is not None:
+            if mask_type.startswith("padding") and not torch.compiler.is_compiling():
+                _warn_if_misread(attention_mask, inputs[0], layout)
             visible = inputs[0].new_zeros((), dtype=dtype) if bias is None else bias
             bias = torch.where(attention_mask, -torch.inf, visible)
         o = functional.attention(
@@ -139,14 +141,17 @@ def _check_mask(kind: str, mask: Tensor | None, has_lengths: bool) -> None:
     if mask is not None and getattr(mask, "dtype", None) != torch.bool:
         came = getattr(mask, "dtype", type(mask).__name__)
         raise TypeError(f"attention_mask is {came}; use a torch.bool tensor, True where hidden")
-    lacks_batch = mask is not None and mask.ndim in (2, 3) and len(mask) > 1
-    if kind.startswith("padding") and lacks_batch and not torch.compiler.is_compiling():
+    if kind == "padding_causal_bottom_right" and not has_lengths:
+        raise ValueError(f"attn_mask_type is {kind!r}; give cu_seqlens_q and cu_seqlens_kv")
+    if kind.startswith(("padding", "arbitrary")) and mask is None and not has_lengths:
+        raise ValueError(f"attn_mask_type is {kind!r}; give attention_mask, or cu_seqlens")
+
+
+def _warn_if_misread(padding: Tensor, q: Tensor, layout: str) -> None:
+    batch = dict(zip(layout, q.shape, strict=False)).get("b", 1)
+    if padding.ndim in (2, 3) and padding.shape[0] == batch > 1:
         warnings.warn(
             "attention_mask has under four axes, so its first is not read as the batch. Give a "
             "padding mask of [batch, keys] as mask[:, None, None]",
             stacklevel=2,
         )
-    if kind == "padding_causal_bottom_right" and not has_lengths:
-        raise ValueError(f"attn_mask_type is {kind!r}; give cu_seqlens_q and cu_seqlens_kv")
-    if kind.startswith(("padding", "arbitrary")) and mask is None and not has_lengths:
-        raise ValueError(f"attn_mask_type is {kind!r}; give attention_mask, or cu_seqlens")

@@ -193,6 +193,27 @@ def test_a_padding_mask_whose_batch_would_be_misread_is_reported(shape):
         layer(*[tokens(4, 4, 4)] * 3, torch.zeros(shape, dtype=torch.bool))
 
 
+@pytest.mark.filterwarnings("error:attention_mask")
+def test_a_mask_of_queries_by_keys_draws_no_warning_and_fixes_no_length():
+    def inputs(length):
+        return *[tokens(length, 3, 4)] * 3, torch.eye(length, dtype=torch.bool)
+
+    layer, length = (
+        tet.DotProductAttention(4, WIDTH, attn_mask_type="padding"),
+        torch.export.Dim("n", max=4096),
+    )
+    axes = [{0: length}] * 3 + [{0: length, 1: length}]
+    exported = torch.export.export(layer, inputs(6), dynamic_shapes=axes).module()
+    assert torch.equal(exported(*(longer := inputs(9))), layer(*longer))
+
+
+@pytest.mark.parametrize("make", [tet.Linear, tet.LayerNormLinear, tet.LayerNormMLP])
+def test_an_exported_layer_takes_any_number_of_tokens(make):
+    layer, axes = make(WIDTH, 16, params_dtype=torch.bfloat16), [{0: torch.export.Dim("n")}]
+    exported = torch.export.export(layer, (tokens(6, 3),), dynamic_shapes=axes).module()
+    assert torch.equal(exported(x := tokens(9, 3)), layer(x))
+
+
 def test_the_parameters_have_transformer_engines_names():
     norms = ["layer_norm_weight", "layer_norm_bias"]
     qkv = [f"{part}_{kind}" for part in ("query", "key", "value") for kind in ("weight", "bias")]
