@@ -3,7 +3,7 @@
 from te_rtc.torch import functional
 from te_rtc.torch.attention import DotProductAttention
 from te_rtc.torch.convert import convert
-from te_rtc.torch.fp8_module import cached_weights, update_scales
+from te_rtc.torch.fp8_module import cached_weights, set_recipe, update_scales
 from te_rtc.torch.linear import LayerNormLinear, LayerNormMLP, Linear
 from te_rtc.torch.norms import LayerNorm, RMSNorm
 from te_rtc.torch.transformer import TransformerLayer
@@ -31,5 +31,6 @@ __all__ = [
     "cached_weights",
     "convert",
     "functional",
+    "set_recipe",
     "update_scales",
 ]

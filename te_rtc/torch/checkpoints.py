@@ -33,7 +33,8 @@ def decode(stored: Tensor, state: DelayedState) -> None:
     values = stored[len(_header(state)) :].contiguous().view(torch.float32)
     for part, value in zip(parts, values.split([len(part) for part in parts]), strict=True):
         part.copy_(value)
-    state.is_fresh = False
+    if state.device.type != "meta":
+        state.is_fresh = all(each.scale.item() == 1 for each in state.scales.values())
 
 
 def _check(key: str, stored: Any, state: DelayedState | None) -> None:

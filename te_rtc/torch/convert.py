@@ -14,8 +14,9 @@ from te_rtc.torch.checkpoints import guard_checkpoints
 from te_rtc.torch.convert_forms import Form, Fp8GatedMlp, Fp8Linear, FusedRmsNorm
 from te_rtc.torch.convert_formulas import Unsure, as_gated_mlp, as_rmsnorm
 from te_rtc.torch.convert_obstacles import is_intercepted, obstacles_of_place, own_obstacle
+from te_rtc.torch.dense import recipe_literal
 from te_rtc.torch.fp8_module import Fp8Module
-from te_rtc.training.recipes import DEFAULT_RECIPE, Recipe, require_recipe
+from te_rtc.training.recipes import DEFAULT_RECIPE, Recipe
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,7 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; use a torch.nn.Module")
-    require_recipe(recipe)
-    if recipe is None:
+    if recipe_literal(recipe) is None:
         raise TypeError("recipe is None, which is no FP8; leave it out, or give a recipe")
     skipped, misplaced = _skipped(model, skip), obstacles_of_place(model)
 

@@ -45,12 +45,13 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
 
     @property
     def recipe(self) -> Recipe | None:
-        """None is no FP8. Setting another recipe starts its scales afresh."""
+        """Of this layer alone; None is no FP8. Setting another starts its scales afresh."""
         return self._recipe
 
     @recipe.setter
     def recipe(self, recipe: Recipe | None) -> None:
-        set_recipe(self, recipe)
+        if recipe != self._recipe:
+            self._adopt(recipe, next(self.parameters()).device)
 
     def _adopt(self, recipe: Recipe | None, device: Any) -> None:
         self._literal = recipe_literal(recipe)
@@ -173,9 +174,9 @@ def _layers_of(model: nn.Module) -> list[Fp8Module]:
 
 
 def set_recipe(model: nn.Module, recipe: Recipe | None) -> None:
+    """Gives `recipe` to every FP8 layer in `model`. Those that had another start afresh."""
     for layer in _layers_of(model):
-        if recipe != layer._recipe:
-            layer._adopt(recipe, next(layer.parameters()).device)
+        layer.recipe = recipe
 
 
 def _update(shared: list[Fp8Module], own: list[Fp8Module], group: Any = None) -> None:

@@ -29,7 +29,7 @@ class Scale:
 class DelayedState:
     """A layer's scales. They are not buffers, which `to` would round and DDP would overwrite."""
 
-    is_fresh = False  # until the first update or load; a pickled state may lack it
+    is_fresh = False  # until the first update, or a load of learned scales; a pickle may lack it
 
     def __init__(
         self, recipe: DelayedScaling, products: int, device: torch.device | str | None

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from te_rtc.core.errors import require_number
 from te_rtc.torch.attention import DotProductAttention, QkvFormat
-from te_rtc.torch.fp8_module import set_recipe
 from te_rtc.torch.linear import LayerNormLinear, LayerNormMLP, Linear, Normalization
 from te_rtc.torch.parameters import InitMethod, require_sizes, require_tensor
 from te_rtc.training import Recipe
@@ -44,7 +43,7 @@ def _rotated(x: Tensor, angles: Tensor, qkv_format: QkvFormat) -> Tensor:
     """Rotary embedding of each head's first n values, in which value i pairs with i + n / 2."""
     require_tensor("rotary_pos_emb", angles)
     tokens, n = x.shape[qkv_format == "bshd"], angles.shape[-1]
-    if angles.shape[1:-1] != (1, 1) or len(angles) < tokens or n % 2 or n > x.shape[-1]:
+    if angles.shape[1:-1] != (1, 1) or angles.shape[0] < tokens or n % 2 or n > x.shape[-1]:
         raise ValueError(
             f"rotary_pos_emb has shape {tuple(angles.shape)}; use [{tokens} or more, 1, 1, n] "
             f"with an even n up to {x.shape[-1]}"
@@ -136,15 +135,6 @@ class TransformerLayer(nn.Module):  # type: ignore[misc]
             **normed,
         )
         self.hidden_dropout = hidden_dropout
-
-    @property
-    def recipe(self) -> Recipe | None:
-        """That of its MLP. Setting it sets that of each part."""
-        return self.layernorm_mlp.recipe
-
-    @recipe.setter
-    def recipe(self, recipe: Recipe | None) -> None:
-        set_recipe(self, recipe)
 
     def forward(
         self,

@@ -66,9 +66,7 @@ def converted(model, *args, **options):
 
 
 def without_fp8(model):
-    for module in model.modules():
-        if hasattr(module, "recipe"):
-            module.recipe = None
+    tet.set_recipe(model, None)
     return model
 
 
@@ -239,10 +237,12 @@ def test_a_fused_mlp_heeds_later_changes_to_its_children(x, change):
     torch.testing.assert_close(without_fp8(model)(x), plain(x))
 
 
-def test_a_new_recipe_reaches_a_fused_mlps_children(x):
-    mlp, _ = converted(plain := Mlp())
-    mlp.recipe = None
-    torch.testing.assert_close(mlp(x), plain(x))
+def test_a_fused_mlps_own_recipe_leaves_its_childrens_stored_state_as_it_was():
+    mlp, _ = converted(Mlp(), tet.DelayedScaling())
+    before = mlp.state_dict()
+    mlp.recipe = tet.DelayedScaling(amax_history_len=16)
+    changed = [key for key, value in mlp.state_dict().items() if not value.equal(before[key])]
+    assert changed == ["fp8_state"]
 
 
 def test_parameters_and_an_earlier_optimizer_live_on(x):
@@ -336,6 +336,7 @@ def test_a_converted_model_compiles_whole_under_autocast(x):
         ({"model": {}}, "model is a dict"),
         ({"recipe": "fp8"}, "recipe is 'fp8'"),
         ({"recipe": None}, "recipe is None"),
+        ({"recipe": type("Mine", (tet.DelayedScaling,), {})()}, "not a subclass"),
         ({"skip": ["0", "head"]}, "'head', which matches no name"),
         ({"skip": nn.Linear}, "skip has a type"),
     ],

@@ -65,7 +65,7 @@ def test_an_optimizer_updates_its_own_layers_and_frozen_ones():
 
 def test_evaluation_leaves_no_trace():
     layer = delayed().eval()
-    before = layer.state_dict()
+    layer.load_state_dict(before := layer.state_dict())
     with torch.inference_mode(), pytest.warns(UserWarning, match="scales are still 1"):
         layer(torch.ones(3, 8))
     assert_identical(layer.state_dict(), before)
@@ -126,8 +126,7 @@ def test_the_recipe_can_be_changed():
 
 def test_a_new_recipe_reaches_every_part():
     layer = tet.TransformerLayer(16, 16, 2)
-    layer.recipe = DELAYED
-    assert layer.recipe == DELAYED
+    tet.set_recipe(layer, DELAYED)
     assert sum(key.endswith("fp8_state") for key in layer.state_dict()) == 3
 
 
