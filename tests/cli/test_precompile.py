@@ -103,6 +103,9 @@ def test_it_covers_views_and_a_padding_mask(planned, launched):
     mask = torch.zeros(3, 1, 1, 17, dtype=torch.bool)
     layer(x.transpose(0, 1), mask, "padding").square().mean().backward()
     layer.self_attention.proj(x[:, :-1]).sum(1).square().sum().backward()
+    layer(x).transpose(0, 1).contiguous().square().mean().backward()
+    tet.LayerNorm(128, params_dtype=x.dtype)(x[:, :-1]).square().mean().backward()
+    tet.functional.activation(x.repeat(1, 1, 4).transpose(0, 1), "gelu").square().mean().backward()
     assert not launched - planned("--hidden", 128, "--heads", 2, "--arch", "80,90")
 
 

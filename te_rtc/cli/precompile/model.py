@@ -35,7 +35,8 @@ class Model:
 
     def rehearse(self) -> None:
         for tokens in _TOKENS:
-            self._unfused(tokens)
+            for batch in _BATCHES:
+                self._unfused(batch, tokens)
             for recipe in self.recipes:
                 self._casts(recipe, tokens)
                 self._layers(recipe, tokens)
@@ -56,16 +57,19 @@ class Model:
         optional = {"beta": gamma if self.centers else None, "residual": residual}
         return {"x": x, "gamma": gamma} | {name: a for name, a in optional.items() if a}
 
-    def _unfused(self, tokens: int) -> None:
+    def _unfused(self, batch: int, tokens: int) -> None:
         """The norms and the activation as layers of their own, with no cast."""
-        stream = Outline.of(self.parameter_dtype, tokens, self.hidden)
+        stream = Outline.of(self.parameter_dtype, batch, tokens, self.hidden)
         for dtype in {self.dtype, self.parameter_dtype}:
-            for residual in None, stream:
-                _train(self._norm(dtype), self._norm_inputs(stream, residual))
-            for heads, batch in product({self.heads, self.kv_heads} - {0}, _BATCHES):
+            for x, residual in (stream, None), (stream, stream), (stream.swapped(0), None):
+                _train(self._norm(dtype), self._norm_inputs(x, residual))
+            for heads in {self.heads, self.kv_heads} - {0}:
                 q_or_k = Outline.of(self.dtype, batch, tokens, heads, self.head_size)
-                _train(self._norm(dtype), self._norm_inputs(q_or_k))
-        _train(Activation(self.activation), {"x": Outline.of(self.dtype, tokens, self._fc1)})
+                for x in q_or_k, q_or_k.swapped(1):
+                    _train(self._norm(dtype), self._norm_inputs(x))
+        wide = Outline.of(self.dtype, batch, tokens, self._fc1)
+        for x in wide, wide.swapped(0):
+            _train(Activation(self.activation), {"x": x})
 
     def _casts(self, recipe: Recipe, tokens: int) -> None:
         """What a program on the array API does with the recipe's quantizer."""
@@ -102,8 +106,9 @@ class Model:
         dense = Outline.of(self.parameter_dtype, batch, tokens, self.hidden)
         rule, view = Dense(recipe, self.dtype), dense.swapped(0)
         square = self.hidden, self.hidden
-        self._dense(rule, {"x": view}, square)
-        for x, residual in (view, None), (dense, view):
+        for dtype in {self.dtype, self.parameter_dtype}:
+            self._dense(rule, {"x": Outline.of(dtype, *dense.shape).swapped(0)}, square)
+        for x, residual in (view, None), (dense, view), (dense, dense):
             normed = replace(rule, norm=self._norm(self.dtype))
             self._dense(normed, self._norm_inputs(x, residual), square)
 
@@ -140,6 +145,6 @@ def _train(rule: Rule, inputs: Arrays, frozen: tuple[str, ...] = ()) -> None:
     rule.backward(saved, results, wanted)
     if not isinstance(rule, Attention):
         rule.backward(saved, {name: y.broadcast() for name, y in results.items()}, wanted)
-        y = results["y"]
-        for axis in range(2 if y.spec.ndim > 2 else 0):
-            rule.backward(saved, results | {"y": y.swapped(axis)}, wanted)
+        for name, y in results.items():
+            for axis in range(2 if y.spec.ndim > 2 else 0):
+                rule.backward(saved, results | {name: y.swapped(axis)}, wanted)
