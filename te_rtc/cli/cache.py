@@ -78,3 +78,4 @@ def clear() -> None:
         kept = counted(len(left), "file", "files")
         typer.echo(f"Left {kept} that te_rtc may not have written, or cannot delete:")
         typer.echo("\n".join(sorted(f"  {file.path}" for file in left)))
+        raise typer.Exit(1)

@@ -128,13 +128,13 @@ def _report_miss(kernel: Kernel, gpu: Gpu, obstacles: list[str]) -> None:
     """Raises if a miss may not be compiled, and else warns once of each obstacle."""
     settings = disk.Settings.now()
     if not settings.compiles:
-        advice = " ".join(obstacles) or (
+        advice = (
             "Run te-rtc precompile with this version of te_rtc and of NVRTC, or make the call once "
             "with TE_RTC_CACHE_MISS unset."
         )
         raise SetupError(
             f"TE_RTC_CACHE_MISS is 'error', and {' or '.join(map(str, settings.folders))} has no "
-            f"kernel {_label(kernel, gpu)}, with {kernel.config}. {advice}"
+            f"kernel {_label(kernel, gpu)}, with {kernel.config}. " + " ".join([*obstacles, advice])
         )
     for obstacle in set(obstacles) - _reported:
         _reported.add(obstacle)

@@ -59,7 +59,9 @@ def test_clear_goes_past_what_it_may_not_delete_and_names_it(entries, invoke, mo
         os.remove(path)
 
     monkeypatch.setattr(Path, "unlink", unlink)
-    assert invoke("cache", "clear").output.endswith(f"cannot delete:\n  {entries[0]}\n")
+    result = invoke("cache", "clear")
+    assert result.exit_code == 1
+    assert result.output.endswith(f"cannot delete:\n  {entries[0]}\n")
     assert [entry.exists() for entry in entries] == [True, False, False, True]
 
 

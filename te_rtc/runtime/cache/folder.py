@@ -46,8 +46,7 @@ def _trusts(settings: Settings, path: Path, found: Entry) -> bool:
     owner = found.status.st_uid
     if owner in (0, os.geteuid()):
         return True
-    named = not (settings.is_default and path.parent == settings.folder)
-    return named and owner == path.parent.stat().st_uid
+    return not settings.is_private(path.parent) and owner == path.parent.stat().st_uid
 
 
 def files(folder: Path, *, links: bool = False) -> list[File]:

@@ -40,10 +40,16 @@ class Settings:
         """In the order in which they are searched."""
         return tuple(dict.fromkeys((self.folder, *self.read_only)))
 
+    def is_private(self, folder: Path) -> bool:
+        return self.is_default and folder == self.folder
+
 
 def _path(text: str) -> Path:
     """With no links, so that one folder has one name. Path's methods raise where these do not."""
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    try:
+        return Path(os.path.realpath(os.path.expanduser(text)))
+    except FileNotFoundError:  # a relative path, and the working directory is gone
+        return Path(text)
 
 
 def _bytes(text: str) -> int:

@@ -52,8 +52,8 @@ def obstacles(key: str, suffix: str) -> list[str]:
 def _fault(settings: Settings, path: Path) -> str | None:
     try:
         return folder.fault(settings, path, entry.load(path))
-    except PermissionError:
-        return folder.UNREADABLE
+    except PermissionError:  # the default folder is private, and a write there has its own warning
+        return None if settings.is_private(path.parent) else folder.UNREADABLE
     except OSError:
         absent = path.parent in settings.read_only and not os.path.isdir(path.parent)
         return _NO_FOLDER if absent else None

@@ -140,8 +140,25 @@ def test_an_entry_that_is_there_but_refused_is_reported(
         [as_a_new_process() for _ in range(2)]
     assert len(caught) == 1
     monkeypatch.setenv("TE_RTC_CACHE_MISS", "error")
-    with pytest.raises(te.SetupError, match=f"{folder} {message}"):
+    with pytest.raises(te.SetupError, match=f"{folder} {message}.* Run te-rtc precompile"):
         as_a_new_process()
+
+
+@pytest.mark.filterwarnings("error")
+def test_nobody_is_told_to_open_the_default_folder(folder, monkeypatch):
+    monkeypatch.delenv("TE_RTC_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    monkeypatch.setattr("te_rtc.runtime.cache.entry.load", mock.Mock(side_effect=PermissionError))
+    assert as_a_new_process().image
+
+
+def test_a_working_directory_that_is_gone_is_no_error(folder, monkeypatch):
+    (gone := folder.parent / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    monkeypatch.setenv("TE_RTC_CACHE_READ_ONLY", "kernels")
+    with pytest.warns(RuntimeWarning, match="kernels is not a folder"):
+        assert as_a_new_process().image
 
 
 def test_a_home_that_cannot_be_written(folder, monkeypatch):
