@@ -13,6 +13,7 @@ from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.interop import dispatch
 from te_rtc.interop.outline import Outline, kernels_of
 from te_rtc.runtime import compiler, devices
+from tests.backends import GPU_TORCH
 from tests.interop.cases import run_python
 from tests.torch.steps import RECIPES
 
@@ -193,8 +194,7 @@ def test_a_bad_option_compiles_nothing(options, message, invoke, tmp_path, monke
 @pytest.mark.gpu
 @pytest.mark.timeout(300)
 def test_a_layer_then_trains_on_the_gpu_with_no_compile(spawn, tmp_path):
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch is not built for CUDA")
+    GPU_TORCH.usable()
     arch, folder = str(devices.get(0).gpu.capability), {"TE_RTC_CACHE_DIR": str(tmp_path)}
     options = "--hidden", "4096", "--heads", "32", "--arch", arch, "--jobs", "4"
     done = spawn("precompile", *options, without=("torch",), CUDA_VISIBLE_DEVICES="", **folder)

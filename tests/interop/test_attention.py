@@ -20,7 +20,6 @@ EVERYTHING = replace(LOADED, layout="thd_t2hd", padding="gaps")
     params=[Jax("cpu"), pytest.param(Jax("gpu", on_gpu=True), marks=pytest.mark.gpu)], ids=repr
 )
 def jax_backend(request):
-    pytest.importorskip("jax")
     return request.param.usable()
 
 

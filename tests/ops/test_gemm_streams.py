@@ -6,6 +6,7 @@ from threading import Barrier
 import pytest
 
 import te_rtc as te
+from tests.backends import GPU_TORCH
 from tests.ops.products import (
     F32,
     integers,
@@ -14,10 +15,8 @@ from tests.ops.products import (
 
 @pytest.fixture
 def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("PyTorch is not built for CUDA")
-    return module
+    GPU_TORCH.usable()
+    return pytest.importorskip("torch")
 
 
 def on_gpu(torch, *shape, seed=0):

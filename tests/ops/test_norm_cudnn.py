@@ -66,13 +66,9 @@ def run_stand_in(step, addresses, *_):
 
 @pytest.fixture
 def where(request, monkeypatch):
-    backend = request.param
-    if backend.library != "emulator":
-        pytest.importorskip(backend.library, reason=f"{backend.library} is not installed")
-    if backend.on_gpu:
-        backend.usable()
-        if not find_spec("cudnn"):
-            pytest.skip("the cuDNN front end is not installed")
+    backend = request.param.usable()
+    if backend.on_gpu and not find_spec("cudnn"):
+        pytest.skip("the cuDNN front end is not installed")
     monkeypatch.setattr(machine, "run_matmul", run_stand_in)
     return backend
 
