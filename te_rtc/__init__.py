@@ -4,6 +4,7 @@ An array goes in, and the same kind comes out. Arrays on a GPU run the kernels o
 stream; arrays in host memory run the NumPy reference.
 """
 
+import functools
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -27,9 +28,14 @@ else:
         return list({*__getattr__("__all__"), *globals()})
 
 
+@functools.cache  # the hook runs for every quantized result, and even a repeated import is slow
 def _register_pytrees() -> None:
+    import_module("te_rtc.interop.pytrees").register()
+
+
+def _on_creation() -> None:
     if sys.modules.get("jax") is not None:
-        import_module("te_rtc.interop.pytrees").register()
+        _register_pytrees()
 
 
-creation_hooks.append(_register_pytrees)
+creation_hooks.append(_on_creation)

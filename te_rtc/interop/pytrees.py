@@ -3,7 +3,6 @@
 `jax.jit` flattens its arguments before we see them, so this cannot wait for the first call.
 """
 
-import sys
 from threading import Lock
 from typing import Any
 
@@ -15,9 +14,9 @@ _registered = False
 
 
 def register() -> None:
-    """Does nothing while JAX is not imported, or a second time."""
+    """Imports JAX. Does nothing a second time."""
     global _registered
-    if _registered or sys.modules.get("jax") is None:
+    if _registered:
         return
     from jax import tree_util
 
