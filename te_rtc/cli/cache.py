@@ -1,7 +1,6 @@
 """te-rtc cache list, verify and clear."""
 
 from collections import defaultdict
-from pathlib import Path
 
 import typer
 from rich.filesize import decimal
@@ -12,11 +11,6 @@ from te_rtc.core.errors import SetupError
 from te_rtc.runtime.cache import Settings, folder
 
 app = typer.Typer(help="List, verify or clear the kernel cache.", no_args_is_help=True)
-
-
-def _is_lost(settings: Settings, place: Path) -> bool:
-    """The written folder is made when it is needed, but a read-only one must be there."""
-    return place in settings.read_only and not place.exists()
 
 
 @app.command("list")
@@ -35,7 +29,7 @@ def list_entries() -> None:
             )
             total = f"{counted(len(every), 'entry', 'entries')}, {decimal(sum(every))}"
             typer.echo(
-                f"{place} ({role}): {'no such folder' if _is_lost(settings, place) else total}"
+                f"{place} ({role}): {'no such folder' if settings.is_lost(place) else total}"
             )
             table = Table.grid(padding=(0, 2), pad_edge=True)
             for justify in "right", "right", "left":
@@ -56,7 +50,7 @@ def verify() -> None:
             for file, found in folder.entries(place)
         ]
     bad = [f"{fault}: {path}" for path, fault in faults if fault]
-    lost = [f"no such folder: {place}" for place in settings.folders if _is_lost(settings, place)]
+    lost = [f"no such folder: {place}" for place in settings.folders if settings.is_lost(place)]
     summary = f"{counted(len(faults), 'entry', 'entries')} checked, {len(bad)} bad."
     typer.echo("\n".join([*lost, *bad, summary]))
     raise typer.Exit(int(bool(lost or bad)))

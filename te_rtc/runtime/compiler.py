@@ -164,9 +164,9 @@ def _compile(kernel: Kernel, gpu: Gpu) -> Binary:
     nvrtc, instance = bindings.load("nvrtc"), kernel.instance
     unit, sources = kernel.translation_unit(gpu), sources_of(kernel.source)
     if gpu.capability not in _check(nvrtc.nvrtcGetSupportedArchs()):
-        major, minor = nvrtc_version()
+        found = bindings.dotted(nvrtc_version())
         raise SetupError(
-            f"NVRTC {major}.{minor} cannot compile for {gpu.target}; install a newer NVRTC wheel"
+            f"NVRTC {found} cannot compile for {gpu.target}; install a newer NVRTC wheel"
         )
     names, texts = [name.encode() for name in sources], [t.encode() for t in sources.values()]
     program = _check(nvrtc.nvrtcCreateProgram(unit.encode(), b"unit.cu", len(names), texts, names))

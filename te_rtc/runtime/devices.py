@@ -112,6 +112,6 @@ def _require_matching_driver(gpu: Gpu) -> None:
     have, compiler = driver_version(), nvrtc_version()
     if have < (compiler if gpu.forced else (compiler[0], 0)):
         raise SetupError(
-            f"found NVRTC {compiler[0]}.{compiler[1]}, but the driver supports only CUDA "
-            f"{have[0]}.{have[1]}; update the driver, or {bindings.install_advice(have[0])}"
+            f"found NVRTC {bindings.dotted(compiler)}, but the driver supports only CUDA "
+            f"{bindings.dotted(have)}; update the driver, or {bindings.install_advice(have[0])}"
         )

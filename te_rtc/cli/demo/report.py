@@ -16,7 +16,7 @@ from te_rtc.cli.demo.model import Size
 from te_rtc.cli.demo.precision import Bf16, Fp8
 from te_rtc.core.errors import SetupError
 from te_rtc.core.gpu import ARCHITECTURES, Feature
-from te_rtc.runtime import compiler, devices
+from te_rtc.runtime import bindings, compiler, devices
 
 
 def run(corpus: bytes, title: str, console: Console) -> None:
@@ -75,7 +75,7 @@ def _compare(xp: Any, full_size: Size, corpus: bytes, title: str, console: Conso
 
 def _compile_for_hopper(console: Console) -> None:
     try:
-        major, minor = compiler.nvrtc_version()
+        nvrtc = bindings.dotted(compiler.nvrtc_version())
     except SetupError as error:
         console.print(f"The Hopper kernels were not compiled: {error}")
         return
@@ -87,7 +87,7 @@ def _compile_for_hopper(console: Console) -> None:
             compiler.compile_kernel(kernel, hopper)
     compiled = compiler.cache_stats().compiled - before
     console.print(
-        f"The GPU model's {len(needed)} Hopper kernels ({hopper.target}, NVRTC {major}.{minor}): "
+        f"The GPU model's {len(needed)} Hopper kernels ({hopper.target}, NVRTC {nvrtc}): "
         f"{compiled} compiled, {len(needed) - compiled} from the cache, "
         f"in {time.perf_counter() - start:.1f} s."
     )

@@ -11,6 +11,7 @@ from te_rtc.core.errors import SetupError
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.runtime import cache, compiler
+from te_rtc.runtime.bindings import dotted
 
 _LOG_LINES = 10  # of progress, where there is no terminal to draw a bar on
 
@@ -31,12 +32,12 @@ def run(needed: Sequence[tuple[Kernel, Gpu]], jobs: int, console: Console) -> No
             "TE_RTC_CACHE_LIMIT, and run this again"
         )
     targets = ", ".join(dict.fromkeys(gpu.target for _, gpu in needed))
-    major, minor = compiler.nvrtc_version()
+    nvrtc = dotted(compiler.nvrtc_version())
     seconds = time.perf_counter() - start
     searched = "".join(f" or in {other}" for other in settings.folders[1:])
     where = f" there{searched}" if searched else ""
     console.print(
-        f"{len(needed)} kernels for {targets} (NVRTC {major}.{minor}): {len(missing)} compiled "
+        f"{len(needed)} kernels for {targets} (NVRTC {nvrtc}): {len(missing)} compiled "
         f"into {place}, {len(needed) - len(missing)} cached already{where}, in {seconds:.0f} s.",
         soft_wrap=True,
     )

@@ -40,6 +40,10 @@ class Settings:
         """In the order in which they are searched."""
         return tuple(dict.fromkeys((self.folder, *self.read_only)))
 
+    def is_lost(self, folder: Path) -> bool:
+        """The written folder is made when it is needed, but a read-only one must be there."""
+        return folder in self.read_only and not os.path.isdir(folder)
+
     def is_private(self, folder: Path) -> bool:
         return self.is_default and folder == self.folder
 

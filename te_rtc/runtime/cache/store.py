@@ -55,8 +55,7 @@ def _fault(settings: Settings, path: Path) -> str | None:
     except PermissionError:  # the default folder is private, and a write there has its own warning
         return None if settings.is_private(path.parent) else folder.UNREADABLE
     except OSError:
-        absent = path.parent in settings.read_only and not os.path.isdir(path.parent)
-        return _NO_FOLDER if absent else None
+        return _NO_FOLDER if settings.is_lost(path.parent) else None
 
 
 def _is_due_a_stamp(settings: Settings, place: Path, found: entry.Entry) -> bool:
