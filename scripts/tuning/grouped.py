@@ -25,6 +25,7 @@ import te_rtc as te
 from scripts.tuning.attention import knobs
 from scripts.tuning.grouped_tasks import ACTIVATED, CASES, Task, by_cublaslt, tasks
 from scripts.tuning.grouped_variants import Variant, fault_of, plans_of
+from scripts.yardstick.turns import MAX_WORKERS
 from te_rtc.core.gpu import ARCHITECTURES, Gpu
 from te_rtc.runtime import devices
 
@@ -37,7 +38,7 @@ Ready = tuple[Task, dict[str, Variant]]
 def compiled(gpu: Gpu, chosen: list[Task], more: dict[str, Variant]) -> Iterator[Ready]:
     """Each task with its usable variants, as soon as they are ready. The rest go on compiling."""
     plans = {task: plans_of(gpu, task, more) for task in chosen}
-    workers = max(1, len(os.sched_getaffinity(0)) - 1)
+    workers = max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0))) - 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         faults = {}
         for task, own in plans.items():
