@@ -81,8 +81,11 @@ TE_DEVICE void score_gradient(Fragment<kCols>& s, Fragment<kCols>& dp,
   }
 }
 
-// The order in which a tile of keys meets queries: head by head of its group, and from the last
-// tile to the first. So the tiles of keys before it reach each one no later than it does.
+// The order in which a tile of keys meets queries: from the last tile to the first, so that the
+// tiles of keys before it reach each one no later than it does.
+//
+// Under a causal mask those have more tiles to meet, and would fall behind with each head of the
+// group. So for a deterministic sum, which waits for them, all heads meet a tile before the next.
 template <class Cfg>
 struct Visit {
   int head, tile;
@@ -91,8 +94,13 @@ struct Visit {
     return mask.queries_seeing<Cfg::kQueryTile>(work.tile * Cfg::kKeyTile, Cfg::kKeyTile);
   }
 
-  TE_DEVICE Visit next(const Tiles& tiles) const {
-    return tile > tiles.first ? Visit{head, tile - 1} : Visit{head + 1, tiles.last()};
+  TE_DEVICE Visit next(const Tiles& tiles, const Work& work, int group) const {
+    if constexpr (Cfg::kDeterministic) {
+      const int first = work.head * group;
+      return head + 1 < first + group ? Visit{head + 1, tile} : Visit{first, tile - 1};
+    } else {
+      return tile > tiles.first ? Visit{head, tile - 1} : Visit{head + 1, tiles.last()};
+    }
   }
 
   // How many tiles of keys add to these queries' gradient before this one.

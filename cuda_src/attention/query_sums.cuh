@@ -45,7 +45,7 @@ struct QuerySums {
 
   Statistics<Cfg::kQueryTile>* statistics;
   Piece<Cfg::kRun>* pieces;
-  int* shares;  // for a deterministic sum: how many have been added to each piece
+  int* shares;  // for a deterministic sum: how many have been added, at the index of a piece
   int slots;    // tiles of each head
 
   TE_DEVICE i64 index(const Sequence& sequence, int head, int tile) const {

@@ -5,7 +5,7 @@
 // for each other, and one's matmuls run while the other works on its scores.
 #include "attention/gradient.cuh"
 #include "attention/sm90_loads.cuh"
-#include "mma/sm90_pipeline.cuh"
+#include "attention/sm90_shares.cuh"
 
 namespace te {
 
@@ -17,62 +17,31 @@ struct Sm90BackwardArgs {
   ScoreArgs scores;
 };
 
-// Has TMA add a warp's shares of dq to their pieces, from a buffer of the warp's own.
-template <class Cfg>
-class ShareAdder {
- public:
-  TE_DEVICE ShareAdder(const QuerySums<Cfg>& sums, Piece<Cfg::kRun>& buffer)
-      : sums_(sums), buffer_(buffer) {}
-
-  TE_DEVICE void add(i64 piece, const Fragment<kPieceCols>& dq, int rank) {
-    settle();
-    ptx::sync_warp();
-    buffer_.store(dq);
-    ptx::fence_async_proxy();
-    ptx::sync_warp();
-    if (!ptx::elect_one()) return;
-    if constexpr (Cfg::kDeterministic) {
-      held_ = sums_.shares + piece;
-      rank_ = rank;
-      await_rank(held_, rank);
-      ptx::fence_async_proxy_global();
-    }
-    ptx::tma_add_run(sums_.pieces[piece].run[0][0], buffer_.run[0][0], sizeof(buffer_));
-    ptx::tma_store_commit();
-  }
-
-  // Frees the buffer, and lets the next tile of keys have the last piece.
-  TE_DEVICE void settle() {
-    if constexpr (!Cfg::kDeterministic) {
-      ptx::tma_store_await_read();
-    } else if (held_) {
-      ptx::tma_store_await();
-      ptx::fence_async_proxy_global();
-      ptx::store_release(held_, rank_ + 1);
-      held_ = nullptr;
-    }
-  }
-
- private:
-  const QuerySums<Cfg>& sums_;
-  Piece<Cfg::kRun>& buffer_;
-  int* held_ = nullptr;
-  int rank_ = 0;
-};
-
-// A block's shared memory, and what its two roles do with it.
+// A block's shared memory, and what its roles do with it.
 template <class Cfg, class T = typename Cfg::Element>
 class Sm90Backward {
   using Args = Sm90BackwardArgs<Cfg>;
   using Sums = QuerySums<Cfg>;
   static constexpr int kQueries = Cfg::kQueryTile, kKeys = Cfg::kKeyTile, kWarps = 8;
+  static constexpr int kAdders = Cfg::kDeterministic ? 2 : 0;  // warps, one for each consumer
   static_assert(kKeys == 2 * kGroupRows && Sums::kPieces == kWarps);
 
  public:
   TE_DEVICE void init() {
-    key_ring_.init(1, kWarps);
+    key_ring_.init(1, kWarps + kAdders);
     query_ring_.init(1, kWarps);
     ds_ring_.init(kWarps, kWarps);
+    for (int group = 0; group < kAdders; ++group) share_rings_[group].init(kGroupWarps, 1);
+  }
+
+  // The warps of the first warpgroup.
+  TE_DEVICE void support(const Args& args) {
+    const int thread = ptx::uniform(threadIdx.x);
+    if (const u32 group = thread / kWarpSize - 1; group < kAdders) {
+      add_in_order(args, group);
+    } else if (thread == 0 && ptx::elect_one()) {
+      produce(args);
+    }
   }
 
   TE_DEVICE void produce(const Args& args) {
@@ -98,7 +67,26 @@ class Sm90Backward {
         ptx::tma_load_run(statistics_ + stage,
                           sums.statistics + sums.index(work, visit.head, visit.tile),
                           sizeof(statistics_[0]), full);
-        visit = visit.next(tiles);
+        visit = visit.next(tiles, work, args.scores.group);
+      }
+    }
+  }
+
+  // Follows a consumer through its visits, and adds each of its shares when the turn has come.
+  TE_DEVICE void add_in_order(const Args& args, int group) {
+    const Sums& sums = args.results.queries;
+    for (u32 key_use = 0, use = 0;; ++key_use) {
+      key_ring_.await_full(key_use);
+      const Work work = read_work(work_);
+      if (work.tile < 0) return;
+      key_ring_.release(key_use);
+      const Mask mask(args.scores.window, work);
+      const Tiles tiles = Visit<Cfg>::tiles(mask, work);
+      Visit<Cfg> visit{work.head * args.scores.group, tiles.last()};
+      for (const u32 end = use + tiles.count * args.scores.group; use != end; ++use) {
+        shares_.add_in_turn(share_rings_[group], use, group, sums,
+                            sums.index(work, visit.head, visit.tile), visit.rank(mask, work));
+        visit = visit.next(tiles, work, args.scores.group);
       }
     }
   }
@@ -108,8 +96,7 @@ class Sm90Backward {
     const int warp = ptx::uniform(threadIdx.x / kWarpSize - 4);
     // This consumer's 64 x 64 of dq.
     const int dq_down = group / Sums::kAcross, dq_across = group % Sums::kAcross;
-    const int piece = (dq_down * 4 + warp % 4) * Sums::kAcross + dq_across;
-    ShareAdder<Cfg> adder(sums, shares_[warp]);
+    const int piece = shares_.piece(group, warp % kGroupWarps);
 
     for (u32 key_use = 0, use = 0;; ++key_use) {
       key_ring_.await_full(key_use);
@@ -158,8 +145,12 @@ class Sm90Backward {
       };
       const auto end_queries = [&](const Fragment<kPieceCols>& dq, Visit<Cfg> visit) {
         ds_ring_.release(use - 1);
-        adder.add(sums.index(work, visit.head, visit.tile) * Sums::kPieces + piece, dq,
-                  visit.rank(mask, work));
+        if constexpr (Cfg::kDeterministic) {
+          shares_.hand_over(share_rings_[group], use - 1, warp, dq);
+        } else {
+          const i64 first = sums.index(work, visit.head, visit.tile) * Sums::kPieces;
+          shares_.add(warp, dq, sums, first + piece);
+        }
       };
 
       if (tiles.count) {
@@ -168,7 +159,7 @@ class Sm90Backward {
         start_keys();
         end_keys();
         for (int left = tiles.count * args.scores.group - 1; left > 0; --left) {
-          const Visit<Cfg> visit = last.next(tiles);
+          const Visit<Cfg> visit = last.next(tiles, work, args.scores.group);
           find_gradient(visit);
           Fragment<kPieceCols> dq;
           start_queries(dq);
@@ -190,7 +181,7 @@ class Sm90Backward {
       dk_bank.withdraw(dk);
       dv_bank.withdraw(dv);
       store_key_gradients(args.results, args.scores, work, key, 0, dk, dv);
-      adder.settle();
+      if constexpr (!Cfg::kDeterministic) ptx::tma_store_await_read();
     }
   }
 
@@ -200,12 +191,13 @@ class Sm90Backward {
   SharedTile<T, kQueries, Cfg::kWidth> q_[Cfg::kStages];
   SharedTile<T, kQueries, Cfg::kValueWidth> do_[Cfg::kStages];
   SharedTile<T, kKeys, kQueries> ds_[Cfg::kOuterStages];
-  Piece<Cfg::kRun> shares_[kWarps];
+  Shares<Cfg> shares_;
   Statistics<kQueries> statistics_[Cfg::kStages];
   Ring<1, Reader::kThread> key_ring_;
   Ring<Cfg::kStages, Reader::kThread> query_ring_;
   Ring<Cfg::kOuterStages> ds_ring_;
-  Work work_;  // comes with k and v
+  Work work_;               // comes with k and v
+  Ring<1> share_rings_[2];  // from each consumer to its adder
 };
 
 template <class Cfg>
@@ -213,8 +205,8 @@ __global__ void __launch_bounds__(Cfg::kThreads, 1)
     attention_sm90_backward(const __grid_constant__ Sm90BackwardArgs<Cfg> args) {
   static_assert(sizeof(Sm90Backward<Cfg>) <= Cfg::kSharedBytes);
   auto& block = *static_cast<Sm90Backward<Cfg>*>(ptx::shared_memory());
-  specialize<Cfg>([&] { block.init(); }, [&] { block.produce(args); },
-                  [&](int group) { block.consume(args, group); });
+  specialize_warpgroups<Cfg>([&] { block.init(); }, [&] { block.support(args); },
+                             [&](int group) { block.consume(args, group); });
 }
 
 }  // namespace te

@@ -51,6 +51,7 @@ def cases(**named):
     one_query=replace(CAUSAL, queries=(1, 1), keys=(300, 300), heads=(4, 2)),
     one_key=replace(PLAIN, keys=(1, 1)),
     grouped=replace(WIDE, heads=(6, 2)),
+    grouped_window=replace(WIDE, queries=(330,), keys=(400,), heads=(4, 2), window=(140, 0)),
     alibi_of_six_heads=replace(LOADED, heads=(6, 3), queries=(30,), keys=(45,)),
     zero_scale=replace(UNALIGNED, scale=0.0),
     large_scale=replace(PLAIN, scale=4.0),

@@ -76,6 +76,23 @@ def test_deterministic_gives_the_same_bits_20_times(biased):
         assert all(map(torch.equal, run(q, k, v, do, True, **options), first))
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (700, 300)], ids=str)
+@pytest.mark.parametrize("lengths", [(8000,), (3000, 0, 1, 4500, 499)], ids=["one", "ragged"])
+def test_blocks_that_wait_for_each_other_add_every_share_once(lengths, window, dim):
+    (q, do), (k, v) = randn(2, 8000, 12, dim), randn(2, 8000, 4, dim)
+    sums = torch.tensor((0, *lengths), device="cuda").cumsum(0).int()
+    o, saved = te.attention(
+        q, k, v, layout="thd", cu_seqlens_q=sums, cu_seqlens_kv=sums, window=window
+    )
+    default, first, *others = (
+        te.attention_bwd(do, q, k, v, o, saved, deterministic=run > 0)[:3] for run in range(6)
+    )
+    assert all(all(map(torch.equal, grads, first)) for grads in others)
+    for ours, wanted in zip(first, default, strict=True):
+        torch.testing.assert_close(ours, wanted, rtol=2**-7, atol=1e-4)
+
+
 def errors_against_float64(queries, keys, dim, dtype, mean):
     """Of o, dq, dk and dv, as shares of their norms."""
     q, k, v, do = (randn(1, n, 1, dim, dtype=dtype) for n in (queries, keys, keys, queries))
