@@ -253,6 +253,6 @@ def require_recipe(recipe: object) -> None:
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(
             f"recipe is {recipe!r}; use DelayedScaling(), Float8CurrentScaling(), "
-            "Float8RowwiseScaling(), Float8BlockScaling(), MXFP8BlockScaling(), "
-            "NVFP4BlockScaling(), or None for no FP8"
+            "Float8RowwiseScaling(), Float8BlockScaling(), MXFP8BlockScaling() or "
+            "NVFP4BlockScaling() from te_rtc.torch or te_rtc.jax, or None for no FP8"
         )

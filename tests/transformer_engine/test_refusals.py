@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import te_rtc.torch as tet
 import te_rtc.transformer_engine.pytorch as te
 from te_rtc.transformer_engine.arguments import INERT, LIMITS
 from te_rtc.transformer_engine.common import recipe
@@ -125,6 +126,11 @@ def test_what_is_missing_says_so():
         te.make_graphed_callables(LINEAR().forward, ())
     with pytest.raises(ValueError, match="fuse_wgrad_accumulation"):
         te.make_graphed_callables(LINEAR(fuse_wgrad_accumulation=True), ())
+
+
+def test_te_rtcs_own_layers_say_where_their_recipes_of_the_same_names_are():
+    with pytest.raises(TypeError, match=r"from te_rtc\.torch"):
+        tet.Linear(16, 16, recipe=recipe.DelayedScaling())
 
 
 def test_amaxes_are_reduced_over_all_processes_or_not_at_all(monkeypatch):
