@@ -1,7 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its generated pages are current.
 
 A page's `python` blocks run in order, in one namespace. Those marked `python gpu` need a GPU, and
-`py` marks a fragment of te_rtc's own source. The tutorial's blocks are files, or additions to them.
+`py` marks a fragment of te_rtc's own source. A `text output` block has lines that the page prints.
+The tutorial's blocks are files, or additions to them.
 """
 
 import re
@@ -13,12 +14,16 @@ from pathlib import Path
 import pytest
 
 from te_rtc.runtime.compiler import SOURCE_ROOT
+from tests import backends
 
 ROOT = Path(__file__).parents[1]
-PAGES = {
-    p.name: p.read_text("utf-8") for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = ROOT / "docs"
+PATHS = {"README.md": ROOT / "README.md"} | {
+    str(path.relative_to(DOCS)): path for path in sorted(DOCS.rglob("*.md"))
 }
+PAGES = {page: path.read_text("utf-8") for page, path in PATHS.items()}
 TUTORIAL = "adding-a-kernel.md"
+WORDS_IN_TEN_MINUTES = 2000
 
 
 def blocks(page, *tags):
@@ -33,9 +38,29 @@ def run(page, codes):
     return namespace
 
 
+@pytest.fixture
+def own_process(page, monkeypatch):
+    """Stands in for torchrun where a page needs it, and undoes `transformer_engine.install`."""
+    if any("WORLD_SIZE" in code for code in blocks(page, "python")):
+        variables = {"WORLD_SIZE": 1, "RANK": 0, "MASTER_ADDR": "localhost", "MASTER_PORT": 0}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformer_engine"]:
+        del sys.modules[name]
+
+
+@pytest.mark.usefixtures("own_process")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != TUTORIAL])
-def test_examples_run(page):
-    run(page, blocks(page, "python"))
+def test_examples_run(page, capsys):
+    namespace = run(page, blocks(page, "python"))
+    for name, test in namespace.items():
+        if name.startswith("test_"):
+            test(backends.REFERENCES[0])
+    printed = capsys.readouterr().out.splitlines()
+    shown = "".join(blocks(page, "text output")).splitlines()
+    assert [line for line in shown if line not in printed] == []
 
 
 @pytest.mark.gpu
@@ -69,7 +94,7 @@ def anchors(text):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    here = ROOT / ("" if page == "README.md" else "docs") / page
+    here = PATHS[page]
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page]):
         path = here.parent / target if target else here
         assert path.exists(), target
@@ -77,9 +102,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES["README.md"])) == PAGES.keys() - {
-        "README.md"
-    }
+    listed = re.findall(r"\(docs/([\w/-]+\.md)\)", PAGES["README.md"])
+    assert {"README.md", *listed} == PAGES.keys()
+
+
+@pytest.mark.parametrize("guide", [page for page in PAGES if page.startswith("guides/")])
+def test_a_guide_and_the_readme_read_in_ten_minutes(guide):
+    assert len(f"{PAGES['README.md']} {PAGES[guide]}".split()) <= WORDS_IN_TEN_MINUTES
 
 
 def test_troubleshooting_quotes_real_messages():
