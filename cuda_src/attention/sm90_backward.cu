@@ -37,8 +37,8 @@ class Sm90Backward {
   // The warps of the first warpgroup.
   TE_DEVICE void support(const Args& args) {
     const int thread = ptx::uniform(threadIdx.x);
-    if (const u32 group = thread / kWarpSize - 1; group < kAdders) {
-      add_in_order(args, group);
+    if (const int warp = thread / kWarpSize; warp > 0 && warp <= kAdders) {
+      add_in_order(args, warp - 1);
     } else if (thread == 0 && ptx::elect_one()) {
       produce(args);
     }
