@@ -8,7 +8,8 @@ from torch import nn
 
 import te_rtc as te
 import te_rtc.torch as tet
-from te_rtc.cli.precompile import build
+from te_rtc.cli.precompile import build, hugging_face
+from te_rtc.cli.precompile import model as precompile_model
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.interop import abstract as tracing
 from te_rtc.interop import host
@@ -134,6 +135,23 @@ def test_it_covers_other_converted_models(planned, launched, name):
     assert not launched - planned("--hidden", 128, "--heads", 2, *gated, "--arch", "80,90")
 
 
+@pytest.mark.parametrize("option", ["sinks", "softcap"])
+def test_it_covers_attentions_options_and_split_keys(planned, launched, monkeypatch, option):
+    monkeypatch.setattr(precompile_model, "TOKENS", ())  # it plans sooner
+    monkeypatch.setattr(hugging_face, "BLOCK_SHAPES", ((1, 1),))
+    for queries, keys in (9, 9), (2, 2100):
+        q, k, v = (torch.randn(2, n, 2, 64).bfloat16() for n in (queries, keys, keys))
+        for value in {"sinks": (q[0, 0, :, 0].clone(), torch.ones(2)), "softcap": (50,)}[option]:
+            tet.functional.attention(q, k, v, **{option: value})
+            tet.functional.attention(q.clone().requires_grad_(), k, v, **{option: value}).backward(
+                q
+            )
+    launched = {(k, capability) for k, capability in launched if k.name.startswith("attention")}
+    assert "attention_merge" in {kernel.name for kernel, _ in launched}
+    options = f"--hidden 128 --heads 2 --arch 80,90 --recipe none --{option}"
+    assert not launched - planned(*options.split())
+
+
 def test_rows_from_1_to_2048_need_nothing_more(planned):
     def calls():
         for rows in range(1, 2049):
@@ -189,6 +207,8 @@ def test_it_fails_if_the_kernels_do_not_stay(few_kernels, invoke, tmp_path, monk
         ("--heads 3", "--heads: got 3; use a divisor of 64"),
         ("--heads 4 --kv-heads 3", "--kv-heads: got 3; use a divisor of 4"),
         ("--lora", "--heads: give it with"),
+        ("--sinks", "--heads: give it with"),
+        ("--softcap", "--heads: give it with"),
         ("--heads 2 --frozen int8", "--frozen: got 'int8'; use one of fp8, nvfp4"),
         ("--head-size 64", "--heads: give it with"),
         ("--heads 1 --head-size 512", "head size 512; use one from 1 to 256"),

@@ -51,6 +51,10 @@ def precompile(
     kv_heads: Annotated[int | None, Option(min=1, help="Else as many as --heads.")] = None,
     head_size: Annotated[int | None, Option(min=1, help="Else hidden / heads.")] = None,
     rotary_size: Annotated[int | None, Option(min=2, help="What RoPE turns; else a head.")] = None,
+    sinks: Annotated[bool, Option("--sinks", help="Attention has sinks, as in gpt-oss.")] = False,
+    softcap: Annotated[
+        bool, Option("--softcap", help="Attention caps its scores, as in Gemma 2.")
+    ] = False,
     vocab: Annotated[int | None, Option(min=1, help="Without it, no loss.")] = None,
     recipe: Annotated[str, Option(help=f"With commas, any of {' '.join(_RECIPES)}.")] = "current",
     activation: Annotated[str, Option(help="A name of te.activation.")] = "gelu",
@@ -70,8 +74,9 @@ def precompile(
     ] = None,
 ) -> None:
     """Compile a transformer's kernels into the cache, for any number of tokens. Needs no GPU."""
-    if not heads and (kv_heads or head_size or rotary_size or frozen or lora):
-        advice = "give it with --kv-heads, --head-size, --rotary-size, --frozen and --lora"
+    if not heads and (kv_heads or head_size or rotary_size or sinks or softcap or frozen or lora):
+        advice = "give it with --kv-heads, --head-size, --rotary-size, --sinks, --softcap, "
+        advice += "--frozen and --lora"
         raise BadParameter(advice, param_hint="--heads")
     if heads and not head_size and hidden % heads:
         raise BadParameter(
@@ -92,6 +97,8 @@ def precompile(
         kv_heads=kv_heads or heads or 0,
         head_size=head_size,
         rotary_size=rotary_size or head_size // 2 * 2,
+        sinks=sinks,
+        softcap=softcap,
         vocab=vocab or 0,
         activation=_one("--activation", activation, ACTIVATIONS),
         centers=_one("--norm", norm.lower(), _NORMS) == "layernorm",

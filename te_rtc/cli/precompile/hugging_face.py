@@ -9,7 +9,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from te_rtc.cli.precompile.model import BATCHES, TOKENS, Model
+from te_rtc.cli.precompile.model import BATCHES, SOFTCAP, TOKENS, Model
 from te_rtc.cli.precompile.passes import spec, train
 from te_rtc.core.dtypes import uint8
 from te_rtc.core.spec import Spec
@@ -37,7 +37,6 @@ from te_rtc.training.rotary import Rotary
 
 # Batch and tokens. What else a token count changes is in the GEMMs, which Model's layers share.
 BLOCK_SHAPES = (1, 1), (1, 31), (3, 64)
-_SOFTCAPS = None, 30.0  # only whether there is one chooses a kernel
 _DROPOUT = 0.1
 
 
@@ -137,7 +136,7 @@ def _losses(model: Model, batch: int, tokens: int) -> Iterator[Call]:
     logits = spec(model.dtype, batch, tokens, model.vocab)
     for reduction in "mean", "sum":
         yield from train(partial(cross_entropy_rule, reduction=reduction), logits, targets)
-        for softcap, one_chunk in product(_SOFTCAPS, (False, True)):
+        for softcap, one_chunk in product((None, SOFTCAP), (False, True)):
             options = reduction, -100, 0.0, softcap, model.dtype, one_chunk
             yield from train(linear_loss_rule, x, weight, targets, None, *options)
 

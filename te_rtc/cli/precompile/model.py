@@ -26,6 +26,8 @@ from te_rtc.training.linear import Linear
 # One of each kind: none, one, thin or not, and each alignment of a transposed row.
 TOKENS = (0, 1, 2, 4, 8, 16, 31, 33, 34, 36, 40, 48, 64, 128, 256)
 BATCHES = 1, 3  # a view of a single sequence has one stride fewer
+SOFTCAP = 30.0  # only whether there is one chooses a kernel
+_ATTENTION_LENGTHS = (64, 64), (1, 4096)  # of queries and keys; in the second, keys are split
 _LAYOUTS: tuple[Layout, ...] = "rowwise", "colwise", "both"
 
 _Gemm = tuple[tuple[int, ...], int]  # the rows of each part of its weight, and the columns
@@ -39,6 +41,8 @@ class Model:
     kv_heads: int
     head_size: int
     rotary_size: int  # the channels of a head that RoPE turns
+    sinks: bool  # of attention
+    softcap: bool
     vocab: int
     activation: str
     centers: bool  # LayerNorm; else RMSNorm
@@ -192,21 +196,28 @@ class Model:
     def _attention(self) -> Iterator[Call]:
         """Windows and layouts come at run time. Lengths add a kernel, and a mask is a bias."""
         dtype = "bfloat16" if self.dtype == "float32" else self.dtype
-        q, kv = (spec(dtype, 2, 64, n, self.head_size) for n in (self.heads, self.kv_heads))
-        lengths = {"cu_seqlens_q": spec("int32", 3), "cu_seqlens_kv": spec("int32", 3)}
-        paddings: tuple[dict[str, Spec], ...] = {}, lengths, {"bias": spec(dtype, 2, 1, 1, 64)}
+        lengths = {"cu_seqlens_q": spec("int32", 2), "cu_seqlens_kv": spec("int32", 2)}
+        sinks = [spec(each, self.heads) for each in {dtype, "float32"}] if self.sinks else [None]
+        softcap = SOFTCAP if self.softcap else None
 
         def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
             return attention_rule(q, k, v, **options)
 
-        for dropout, deterministic, padding in product((0.0, 0.1), (False, True), paddings):
-            options: dict[str, Any] = {
-                **padding,
-                "dropout": dropout,
-                "deterministic": deterministic,
-            }
-            options["rng_state"] = spec("int64", 2) if dropout else None
-            yield from train(attention, q, kv, kv, options, frozen=3, odd_gradients=False)
+        for queries, keys in _ATTENTION_LENGTHS:
+            q = spec(dtype, 1, queries, self.heads, self.head_size)
+            kv = spec(dtype, 1, keys, self.kv_heads, self.head_size)
+            paddings: tuple[dict[str, Spec], ...] = (
+                {},
+                lengths,
+                {"bias": spec(dtype, 1, 1, 1, keys)},
+            )
+            for dropout, deterministic, padding, sink in product(
+                (0.0, 0.1), (False, True), paddings, sinks
+            ):
+                options: dict[str, Any] = {**padding, "sinks": sink, "softcap": softcap}
+                options |= {"dropout": dropout, "deterministic": deterministic}
+                options["rng_state"] = spec("int64", 2) if dropout else None
+                yield from train(attention, q, kv, kv, options, frozen=3, odd_gradients=False)
 
 
 def _casts_by_guesses(recipe: Recipe, dtype: str, gemms: Sequence[_Gemm]) -> Iterator[Call]:
