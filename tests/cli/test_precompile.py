@@ -10,6 +10,7 @@ import te_rtc as te
 import te_rtc.torch as tet
 from te_rtc.cli.precompile import build, hugging_face
 from te_rtc.cli.precompile import model as precompile_model
+from te_rtc.cli.precompile.model import TOKENS
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.interop import abstract as tracing
 from te_rtc.interop import host
@@ -22,23 +23,31 @@ from tests.tracing import abstract, kernels_of
 
 LLAMA = "--activation", "swiglu", "--norm", "rmsnorm", "--no-bias", "--kv-heads", 1
 PLANS = {}  # by options, as planning takes seconds
+FEW_TOKENS = 1, 31, 34, 64  # one of the command's counts for each kind that these tests use
 
 
 def by_capability(kernels):
     return {(kernel, gpu.capability) for kernel, gpu in kernels}
 
 
+def plan_only(tokens, monkeypatch):
+    """Each count is planned alone, so the command compiles all that a part of them needs."""
+    assert set(tokens) <= set(TOKENS)
+    monkeypatch.setattr(precompile_model, "TOKENS", tokens)
+
+
 @pytest.fixture
 def planned(invoke, monkeypatch):
-    """The kernels that the command would compile."""
+    """The kernels that the command would compile for some of its token counts."""
 
-    def plan(*options):
-        if options not in PLANS:
+    def plan(*options, tokens=FEW_TOKENS):
+        if (key := (options, tokens)) not in PLANS:
+            plan_only(tokens, monkeypatch)
             monkeypatch.setattr(
-                build, "run", lambda found, *_: PLANS.update({options: by_capability(found)})
+                build, "run", lambda found, *_: PLANS.update({key: by_capability(found)})
             )
             assert invoke("precompile", *options).exit_code == 0
-        return PLANS[options]
+        return PLANS[key]
 
     return plan
 
@@ -137,7 +146,6 @@ def test_it_covers_other_converted_models(planned, launched, name):
 
 @pytest.mark.parametrize("option", ["sinks", "softcap"])
 def test_it_covers_attentions_options_and_split_keys(planned, launched, monkeypatch, option):
-    monkeypatch.setattr(precompile_model, "TOKENS", ())  # it plans sooner
     monkeypatch.setattr(hugging_face, "BLOCK_SHAPES", ((1, 1),))
     for queries, keys in (9, 9), (2, 2100):
         q, k, v = (torch.randn(2, n, 2, 64).bfloat16() for n in (queries, keys, keys))
@@ -149,7 +157,7 @@ def test_it_covers_attentions_options_and_split_keys(planned, launched, monkeypa
     launched = {(k, capability) for k, capability in launched if k.name.startswith("attention")}
     assert "attention_merge" in {kernel.name for kernel, _ in launched}
     options = f"--hidden 128 --heads 2 --arch 80,90 --recipe none --{option}"
-    assert not launched - planned(*options.split())
+    assert not launched - planned(*options.split(), tokens=())
 
 
 def test_rows_from_1_to_2048_need_nothing_more(planned):
@@ -158,13 +166,14 @@ def test_rows_from_1_to_2048_need_nothing_more(planned):
             te.quantize(abstract("bfloat16", rows, 4096), te.Current())
             te.rmsnorm(abstract("bfloat16", rows, 4096), abstract("bfloat16", 4096))
 
-    needed = planned("--hidden", 4096, "--norm", "rmsnorm", "--arch", 90)
+    needed = planned("--hidden", 4096, "--norm", "rmsnorm", "--arch", 90, tokens=TOKENS)
     assert by_capability(kernels_of(calls, [ARCHITECTURES[90]])) <= needed
 
 
 @pytest.fixture
 def few_kernels(monkeypatch, tmp_path):
     """Real compiles into an empty cache, of the quickest kernels alone."""
+    plan_only((64,), monkeypatch)
     run = build.run
     quick = lambda needed, *rest: run([e for e in needed if e[0].name == "sum_rows"], *rest)  # noqa: E731
     monkeypatch.setattr(build, "run", quick)
@@ -218,6 +227,7 @@ def test_it_fails_if_the_kernels_do_not_stay(few_kernels, invoke, tmp_path, monk
     ],
 )
 def test_a_bad_option_compiles_nothing(options, message, invoke, tmp_path, monkeypatch):
+    plan_only((64,), monkeypatch)
     monkeypatch.setenv("TE_RTC_CACHE_DIR", str(tmp_path))
     result = invoke("precompile", "--hidden", 64, "--arch", 90, *options.split())
     assert result.exit_code != 0

@@ -5,12 +5,12 @@ import torch
 
 import te_rtc.torch as tet
 from te_rtc.cli.precompile import fine_tuning, hugging_face
-from te_rtc.cli.precompile.model import Model
 from tests.cli.test_precompile import launched, planned  # noqa: F401
 from tests.torch.hf.models import DECODERS, VOCABULARY, adapted, batch, tiny
 from tests.torch.steps import RECIPES
 
 GEMMA = "--ffn 64 --kv-heads 2 --head-size 16 --activation geglu --no-bias"
+ODD_COUNT = (33,)  # of the same kind as the 39 tokens of a batch
 CASES = {
     "gemma3_text": ("current", f"{GEMMA} --norm rmsnorm --zero-centered-gamma"),
     "gpt2": ("none", ""),
@@ -19,10 +19,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_a_step_needs_no_other_kernel(planned, launched, monkeypatch, kind):  # noqa: F811
+def test_a_step_needs_no_other_kernel(planned, launched, kind):  # noqa: F811
     recipe, own = CASES[kind]
     autocast = "--autocast" in own
-    monkeypatch.setitem(Model.calls.__globals__, "TOKENS", (39,))  # as in a batch; it plans sooner
     model = tiny(kind, torch.float32 if autocast else torch.bfloat16)
     forms = ["full", "right"] + ["packed"] * (kind in DECODERS)
     for logits in [True] + [False] * (kind in DECODERS):
@@ -39,11 +38,10 @@ def test_a_step_needs_no_other_kernel(planned, launched, monkeypatch, kind):  # 
             optimizer.step()
     assert {"update_coded", "sum_squares"} < {kernel.name for kernel, _ in launched}
     options = f"--hidden 48 --heads 4 --vocab {VOCABULARY} --arch 80,90 --recipe {recipe}"
-    assert not launched - planned(*options.split(), *own.split())
+    assert not launched - planned(*options.split(), *own.split(), tokens=ODD_COUNT)
 
 
 def test_fine_tuning_needs_no_other_kernel(planned, launched, monkeypatch):  # noqa: F811
-    monkeypatch.setitem(Model.calls.__globals__, "TOKENS", (39,))
     monkeypatch.setattr(fine_tuning, "TOKENS", (3,))
     monkeypatch.setattr(hugging_face, "BLOCK_SHAPES", ((3, 13),))
     some = {"target_modules": ["q_proj", "v_proj"], "lora_dropout": 0.1, "r": 20}
@@ -56,4 +54,4 @@ def test_fine_tuning_needs_no_other_kernel(planned, launched, monkeypatch):  # n
     assert {"assemble", "unpack"} < {kernel.name for kernel, _ in launched}
     options = f"--hidden 48 --heads 4 --vocab {VOCABULARY} --arch 80,90 --frozen fp8,nvfp4 --lora"
     own = GEMMA.replace("geglu", "swiglu --norm rmsnorm")
-    assert not launched - planned(*options.split(), *own.split())
+    assert not launched - planned(*options.split(), *own.split(), tokens=ODD_COUNT)
