@@ -37,7 +37,7 @@ from typer.testing import CliRunner
 from te_rtc.cli import app
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.runtime import warmup
-from tests import backends
+from tests import backends, sampling
 from tests.stand_in_driver import cuda  # noqa: F401
 
 gc.set_threshold(100_000)  # imports and tracing make millions of objects, and little garbage
@@ -62,6 +62,28 @@ def pytest_addoption(parser):
         help="also run the paths of these compute capabilities on the GPU at hand",
     )
     parser.addoption("--calls", type=int, default=1280, help="random calls to make on the GPU")
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="run every case, as also happens on a GPU and in files that are named",
+    )
+
+
+def _runs_a_sample(config):
+    is_named = config.args_source == pytest.Config.ArgsSource.ARGS
+    return not (config.getoption("--full") or is_named or driver_cuda())
+
+
+def pytest_report_header(config):
+    return "cases: a sample (--full runs all)" if _runs_a_sample(config) else "cases: all"
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that a backend that is asked for gets every case
+def pytest_collection_modifyitems(config, items):
+    if _runs_a_sample(config):
+        kept = sampling.sample(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
 
 
 def _forced_backends(config):
@@ -78,6 +100,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "one_arch: emulate only capability 9.0")
     config.addinivalue_line("markers", "every_kind: in tests/ops, also run on JAX's host arrays")
     config.addinivalue_line("markers", "min_capability(n): leave out the paths of older GPUs")
+    config.addinivalue_line("markers", "sweep: without --full, each parameter's value runs once")
+    config.addinivalue_line("markers", "slow(*backends): runs there, or anywhere, only with --full")
     _forced_backends(config)
 
 

@@ -57,20 +57,28 @@ def test_on_the_gpu_fp8_keeps_up_with_bf16(spawn):
     assert 0 < abs(fp8 / bf16 - 1) < 0.02
 
 
-def test_the_shortest_text_trains_and_missing_nvrtc_is_explained(spawn, tmp_path):
-    path = tmp_path / "[red] notes.txt"
-    path.write_bytes(text.read(None)[: text.MIN_BYTES])
-    process = spawn("demo", path, without=("cuda.bindings.nvrtc",), **NO_GPU)
+@pytest.fixture
+def on_the_shortest(spawn, tmp_path):
+    def run(content):
+        path = tmp_path / "[red] notes.txt"
+        path.write_bytes(content[: text.MIN_BYTES])
+        process = spawn("demo", path, without=("cuda.bindings.nvrtc",), **NO_GPU)
+        assert path.name in process.stdout, process.stderr
+        assert "short text" in process.stdout
+        assert re.search("not compiled: .*cu12 or cu13", process.stdout)
+        return process
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_shortest_text_trains(on_the_shortest):
+    process = on_the_shortest(text.read(None))
     assert [loss < math.log(256) for loss, _ in results(process)] == [True, True]
-    assert path.name in process.stdout
-    assert "short text" in process.stdout
-    assert re.search("not compiled: .*cu12 or cu13", process.stdout)
 
 
-def test_a_text_that_is_learned_perfectly_gets_a_result(spawn, tmp_path):
-    path = tmp_path / "a.txt"
-    path.write_text("a" * 5000)
-    process = spawn("demo", path, without=("cuda.bindings.nvrtc",), **NO_GPU)
+def test_a_text_that_is_learned_perfectly_gets_a_result(on_the_shortest):
+    process = on_the_shortest(b"a" * text.MIN_BYTES)
     assert [loss for loss, _ in results(process)] == [0, 0]
     assert "loss +0.0000 nats/byte" in process.stdout
 

@@ -136,6 +136,7 @@ def run(backend, name, x, dy, **options):
 FUSIONS = [("gelu", False), ("swiglu", False), ("gelu", True), ("swiglu", True)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "backward"), FUSIONS)
 @pytest.mark.parametrize("scaling", ["delayed", "current"])
 def test_tensor_scaling_casts_the_unrounded_value(backend, name, backward, scaling):
@@ -156,6 +157,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "backward"), FUSIONS[1:3])
 @pytest.mark.parametrize("how", BLOCKS.values(), ids=BLOCKS)
 def test_block_scaling_equals_the_two_calls(backend, name, backward, how):
@@ -165,6 +167,7 @@ def test_block_scaling_equals_the_two_calls(backend, name, backward, how):
     assert_parts(backend, run(backend, name, x, dy, quantize=how), want)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("cols", [160, 256, 40], ids=["32s", "128s", "straddling"])
 @pytest.mark.parametrize("how", BLOCKS.values(), ids=BLOCKS)
 def test_blocks_run_across_both_halves_of_a_gated_gradient(backend, how, cols):

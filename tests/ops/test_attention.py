@@ -105,6 +105,7 @@ def test_the_formulas_slopes_are_the_papers():
     assert slopes(6).tolist() == [2.0**-n for n in (2, 4, 6, 8, 1, 3)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "axes", ["bhqk", "hqk", "b1qk", "qk", "bh1k", "k", "bhq1", "q1", "h11", ""]
 )
@@ -156,6 +157,7 @@ def test_dbias_can_be_left_out(backend):
     assert_accurate(call, call.fetched(backend, o, saved.lse, grads), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layout", ["bshd", "sbh3d", "thd", "th3d", "thd_bhsd_bhsd", "sbhd_thd_thd"]
 )

@@ -98,6 +98,7 @@ def test_a_visible_value_that_is_not_finite_gets_through(name, garbage, backend)
 LONG = replace(CAUSAL, dtype=np.float16, heads=(1, 1))
 
 
+@pytest.mark.slow("cpu-80", "reference-torch")
 def test_long_sums_over_keys(backend):
     """A window keeps the work small. The small do would underflow in ds, and the mean of v would
     carry o's rounding into dq."""
@@ -113,6 +114,7 @@ def test_long_sums_over_keys(backend):
         assert relative_error(results[name], exact[name]) < 0.01, name  # they are subnormal
 
 
+@pytest.mark.slow("cpu-90", "reference-torch")
 def test_long_sums_over_queries(backend):
     """The second sequence has no queries, and only makes the keys' axis long."""
     call = Call(replace(LONG, causal=None, layout="thd", queries=(4400, 0), keys=(9, 1 << 17)))
