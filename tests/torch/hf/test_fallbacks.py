@@ -218,6 +218,15 @@ def test_a_wrapping_policy_that_finds_blocks_by_name_gets_them_all():
     assert not isinstance(skipped.mlp, type(fused))
 
 
+def test_converting_again_reports_which_blocks_are_still_fused():
+    model = converted(tiny("llama"))[0]
+    model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    report = tet.convert(model, tet.Float8BlockScaling())
+    assert report.fused[FIRST] == "a whole Llama block"
+    assert "has changed since it was fused" in report.unfused["model.layers.1"]
+    assert "model.layers.1" not in report.fused
+
+
 def test_converting_again_after_an_adapter_is_merged_fuses_the_blocks():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny("llama"), peft.IA3Config())

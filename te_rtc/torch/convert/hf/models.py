@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from te_rtc.interop.torch_private import forward_hooks
 from te_rtc.torch.convert.bytecode import uses_in_forward
 from te_rtc.torch.convert.hf import attention, eager
-from te_rtc.torch.convert.hf.block import FusedBlock
+from te_rtc.torch.convert.hf.block import FusedBlock, Fusion
 from te_rtc.torch.convert.hf.fusion import fusion_of
 from te_rtc.torch.convert.hf.generation import Generating
 from te_rtc.torch.convert.hf.loss import WithoutLogits, causal_lm_loss, has_causal_loss
@@ -69,11 +69,19 @@ def _fuse_block(block: nn.Module, name: str, report: Conversion, lean: bool) -> 
             report.unfused[name] = f"it runs part by part, because {reason}"
             return
         FusedBlock._install(block, _fusion=fusion)
-        extent = "the attention half of a" if fusion.family.own_mlp else "a whole"
-        report.fused[name] = f"{extent} {fusion.family.name} block"
+        report.fused[name] = _extent(fusion)
         if reason:
             report.unfused[name] = f"its MLP runs apart, because {reason}"
+    elif block._fusion and block._is_intact(block._fusion):
+        report.fused[name] = _extent(block._fusion)
+    else:
+        report.unfused[name] = "it runs part by part, because it has changed since it was fused"
     block._lean = lean
+
+
+def _extent(fusion: Fusion) -> str:
+    extent = "the attention half of a" if fusion.family.own_mlp else "a whole"
+    return f"{extent} {fusion.family.name} block"
 
 
 def _switch_attention(plan: Plan, report: Conversion) -> None:
