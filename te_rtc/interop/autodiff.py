@@ -28,6 +28,14 @@ class CastGradient(NamedTuple):
     dbias: Array | None
 
 
+class Tap(NamedTuple):
+    """A linear layer's input and result."""
+
+    x: "Value"
+    y: "Value"
+    ends: Array | None = None  # of the groups of its rows
+
+
 @dataclass(eq=False)
 class Tape(Trace):
     recomputing: bool = False  # whether this forward pass repeats one, as for a checkpoint
@@ -35,6 +43,12 @@ class Tape(Trace):
     steps: list[tuple[tuple["Value", ...], Callable[..., None]]] = field(default_factory=list)
     # Vectors of delayed scaling's state, each with the words that all processes must agree on.
     shared_states: dict[AbstractArray, slice] = field(default_factory=dict)
+    # Unless it is None, each linear layer leaves its tap here, under its weight's first part.
+    taps: dict["Value", Tap] | None = None
+
+    def tap(self, weight: "Value", x: "Value", y: "Value", ends: Array | None = None) -> None:
+        if self.taps is not None:
+            self.taps[weight] = Tap(x, y, ends)
 
 
 @dataclass(eq=False, slots=True)

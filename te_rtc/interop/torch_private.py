@@ -5,6 +5,7 @@ calls: the public wrappers around them cost more than a whole replay.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,6 +35,16 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 # The id of the backward pass that this thread is working for, or -1.
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Hides a block's operators from all dispatch modes."""
+    return torch.utils._python_dispatch._disable_current_modes()  # type: ignore[no-any-return]
+
+
+def accumulation_hooks(parameter: Tensor) -> dict[int, Any] | None:
+    """Those of `register_post_accumulate_grad_hook`."""
+    return parameter._post_accumulate_grad_hooks  # type: ignore[no-any-return]
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

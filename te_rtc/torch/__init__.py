@@ -6,6 +6,7 @@ from te_rtc.torch.convert import convert, unconvert
 from te_rtc.torch.fp8_gather import gather_in_fp8
 from te_rtc.torch.fp8_module import cached_weights, set_recipe, update_scales
 from te_rtc.torch.grouped import GroupedLinear
+from te_rtc.torch.inspection import inspect
 from te_rtc.torch.linear import LayerNormLinear, LayerNormMLP, Linear
 from te_rtc.torch.norms import LayerNorm, RMSNorm
 from te_rtc.torch.serving import export, load
@@ -41,6 +42,7 @@ __all__ = [
     "export",
     "functional",
     "gather_in_fp8",
+    "inspect",
     "load",
     "optim",
     "set_recipe",

@@ -213,14 +213,14 @@ def _require_module(model: object) -> None:
         raise TypeError(f"model is of type {type(model).__name__}; use a torch.nn.Module")
 
 
-def _layers_of(model: nn.Module) -> list[Fp8Module]:
+def layers_of(model: nn.Module) -> list[Fp8Module]:
     _require_module(model)
     return [module for module in model.modules() if isinstance(module, Fp8Module)]
 
 
 def set_recipe(model: nn.Module, recipe: Recipe | None) -> None:
     """Gives `recipe` to every FP8 layer in `model`. Those that had another start afresh."""
-    for layer in _layers_of(model):
+    for layer in layers_of(model):
         layer.recipe = recipe
     if isinstance(recipe, DelayedScaling):
         checkpoints.guard_checkpoints(model)
@@ -248,7 +248,7 @@ def cached_weights(model: nn.Module) -> Iterator[None]:
     A weight that is changed or replaced in the block is cast again in each pass, and so are all
     after a step of torch.optim. PyTorch hides writes through `.data`, so make those outside.
     """
-    found = _layers_of(model)
+    found = layers_of(model)
 
     def drop(*_: Any) -> None:
         for layer in found:
@@ -276,7 +276,7 @@ def keeping_casts(model: nn.Module) -> Iterator[None]:
             layer._casts or layer._keeps_casts or torch_private.is_sharded(layer)
         )
 
-    found = list(filter(may_keep, _layers_of(model)))
+    found = list(filter(may_keep, layers_of(model)))
     try:
         for layer in found:
             layer._keeps_casts = True

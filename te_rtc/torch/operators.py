@@ -10,10 +10,11 @@ Declared, it would be copied in and out of each graph, and could not be written 
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial, wraps
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,25 +34,44 @@ _LIBRARY = torch.library.Library("te_rtc", "DEF")
 _SCHEMA = "(Tensor[] tensors, str request) -> Tensor[]"
 _BACKWARD_SCHEMA = "(Tensor[] tensors, str request, str types, SymInt[] sizes) -> Tensor[]"
 
+# It is told of each call that is not compiled: the rule, its arguments, options and results.
+Observer: TypeAlias = Callable[[Rule, tuple[Any, ...], dict[str, Any], Any], None]
+_observers: list[Observer] = []
+
 
 def differentiable(name: str, rule: Rule) -> Callable[..., Any]:
     """`rule`, with tensors in place of its Values. `name` is that of its custom operators."""
-    operator = _CustomOperator(name, rule)
+    operator, run_eagerly = _CustomOperator(name, rule), passes.eager_function(f"te_rtc::{name}")
 
     @wraps(rule, assigned=("__doc__",))
     def function(*args: Any, **options: Any) -> Any:
         tensors: list[Tensor] = []
         structure = flatten((args, options or None), tensors)
-        if torch.compiler.is_compiling() or torch_private.dispatch_modes():
+        if torch.compiler.is_compiling() or (tensors and tensors[0].is_meta):
             return operator.call(structure, tensors)
-        if tensors and tensors[0].is_meta:
-            return operator.call(structure, tensors)
-        forward, addresses = passes.prepare_forward(rule, structure, _needs_grad(tensors), tensors)
-        return passes.run_eagerly(forward, addresses, *tensors)
+        if torch_private.dispatch_modes():
+            results = operator.call(structure, tensors)
+        else:
+            needs_grad = _needs_grad(tensors)
+            forward, addresses = passes.prepare_forward(rule, structure, needs_grad, tensors)
+            results = run_eagerly(forward, addresses, *tensors)
+        for observe in _observers:
+            observe(rule, args, options, results)
+        return results
 
     function.__name__ = function.__qualname__ = name
     function.__module__ = "te_rtc.torch.functional"  # where pickle finds a public one
     return function
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """In every thread, since a checkpoint repeats its forward pass in one of autograd's."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 def _needs_grad(tensors: list[Tensor]) -> tuple[bool, ...]:

@@ -40,7 +40,7 @@ class Request(NamedTuple):
             args, options = unflatten(self.structure, iter(values))
             return self.rule(*args, **options or {})
 
-        return Program(rule, specs, self.needs_grad, recomputing)
+        return Program(rule, specs, self.needs_grad, recomputing, self.rule.__name__)
 
     def names(self) -> list[str]:
         return _names(self.rule, self.structure, len(self.needs_grad))
@@ -167,4 +167,6 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *gradients(ctx, grads, run_backward)
 
 
-run_eagerly = torch_private.applier(_Eager)
+def eager_function(name: str) -> Callable[..., Any]:
+    """Runs a Forward. PyTorch's profiler calls the passes `name` and `name` + "Backward"."""
+    return torch_private.applier(type(name, (_Eager,), {}))

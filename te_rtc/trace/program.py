@@ -29,11 +29,12 @@ class Origin(NamedTuple):
 class Pass:
     """Calls in order. Any array of theirs that is not listed here is scratch."""
 
+    name: str  # for a profiler
     calls: list[TracedCall]
     inputs: list[AbstractArray]
     outputs: list[AbstractArray]  # each in memory of its own
     packed: dict[AbstractArray, tuple[AbstractArray, int]]  # at a byte offset in one of those
-    flops: int  # of its matmuls, as PyTorch counts them
+    flops: int = 0  # of its matmuls, as PyTorch counts them
     origin: Origin | None = None
 
 
@@ -52,8 +53,9 @@ class Program:
         specs: Sequence[Spec],
         needs_grad: Sequence[bool],
         recomputing: bool = False,
+        name: str = "rule",
     ) -> None:
-        tape = Tape(recomputing=recomputing)
+        tape, name = Tape(recomputing=recomputing), name.removesuffix("_rule")
         inputs = [tape.array(spec.dtype, *spec.shape) for spec in specs]
         values = [Value(x, x.dtype, tape, g) for x, g in zip(inputs, needs_grad, strict=True)]
         returned = rule(*values)
@@ -61,34 +63,40 @@ class Program:
         results = returned if isinstance(returned, tuple) else (returned,)
         self.results: list[AbstractArray] = [value.array for value in results]
         forward_calls, forward_flops, tape.calls, tape.flops = tape.calls, tape.flops, [], 0
-        made = _made_by(forward_calls)
+        made = made_by(forward_calls)
         if len(made.intersection(self.results)) != len(results):
             raise ValueError("a rule must return new arrays: no input, no view, and none twice")
 
         grads = [tape.array(y.dtype, *y.shape) for y in self.results]
         for value, grad in zip(results, grads, strict=True):
             value.add_grad(grad)
-        for outputs, step in reversed(tape.steps):
-            if any(value.grads for value in outputs):
-                step(*map(_gradient, outputs))
-        self.gradients: list[AbstractArray | None] = [_gradient(value) for value in values]
-        tape.steps.clear()  # they refer back to the tape, and a cycle would wait for the collector
+        run_backward_steps(tape)
+        self.gradients: list[AbstractArray | None] = [gradient_of(value) for value in values]
 
-        gradients = _roots(filter(None, self.gradients))
-        touched = _roots(array for _, arrays in tape.calls for array in arrays.values())
-        own = _made_by(tape.calls)
+        gradients = roots_of(filter(None, self.gradients))
+        touched = roots_of(array for _, arrays in tape.calls for array in arrays.values())
+        own = made_by(tape.calls)
         # All that the backward pass reads of the forward pass.
-        self.residuals = [x for x in _roots(touched + gradients) if x not in own and x not in grads]
+        self.residuals = [
+            x for x in roots_of(touched + gradients) if x not in own and x not in grads
+        ]
 
         inner = [x for x in self.residuals if x in made and x not in self.results]
         arena, packed = _pack(tape, inner)
-        self.forward = Pass(forward_calls, inputs, self.results + arena, packed, forward_flops)
+        self.forward = Pass(
+            f"{name} forward", forward_calls, inputs, self.results + arena, packed, forward_flops
+        )
         changed = _written_by(tape.calls)
         read = [x for x in self.residuals if x not in packed and x not in changed] + arena
         written = [x for x in self.residuals if x not in packed and x in changed]
         saved = read + written
         self.backward = Pass(
-            tape.calls, saved + grads, [x for x in gradients if x in own], packed, tape.flops
+            f"{name} backward",
+            tape.calls,
+            saved + grads,
+            [x for x in gradients if x in own],
+            packed,
+            tape.flops,
         )
 
         known = inputs + self.forward.outputs
@@ -115,15 +123,22 @@ class Program:
         return [(grad, known.index(grad.root) if grad else 0) for grad in self.gradients]
 
 
-def _gradient(value: Value) -> Array | None:
+def run_backward_steps(tape: Tape) -> None:
+    for outputs, step in reversed(tape.steps):
+        if any(value.grads for value in outputs):
+            step(*map(gradient_of, outputs))
+    tape.steps.clear()  # they refer back to the tape, and a cycle would wait for the collector
+
+
+def gradient_of(value: Value) -> Array | None:
     return reduce(add, value.grads) if value.grads else None
 
 
-def _roots(arrays: Iterable[AbstractArray]) -> list[AbstractArray]:
+def roots_of(arrays: Iterable[AbstractArray]) -> list[AbstractArray]:
     return list(dict.fromkeys(array.root for array in arrays))
 
 
-def _made_by(calls: list[TracedCall]) -> set[AbstractArray]:
+def made_by(calls: list[TracedCall]) -> set[AbstractArray]:
     return {arrays[name] for call, arrays in calls for name in call.fresh}
 
 

@@ -52,7 +52,7 @@ def experts(
     routing = sort_slots(top_k_index.array, int(gate_up.weights[0].array.shape[0]))
     gate_up, down = gate_up._replace(recasts=True, recasts_input=True), down._replace(recasts=True)
     options: dict[str, Any] = {"alpha": alpha, "limit": limit, "offset": offset}
-    if not (gate_up.biases or down.biases or alternating):
+    if not (gate_up.biases or down.biases or alternating) and x.tape.taps is None:
         function = RowActivation(activation, keep_nan=True, **options)
         return _without_biases(x, routing, top_k_weights, gate_up, function, down, dtype)
 

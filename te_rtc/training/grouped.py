@@ -115,6 +115,7 @@ def grouped_linear(x: Value, layer: Linear, ends: Array, dtype: DType) -> Value:
         a = _operand(a, layer.input_quantizer(), dtype)
     gemms = Gemms(layer, ends, dtype, x.needs_grad)
     y = computed(gemms.forward(a), x, *layer.weights)
+    x.tape.tap(layer.weights[0], x, y, ends)
     y.grad_cast = cast = GradCast(layer.gradient_quantizer(x.needs_grad), False)
 
     @backward_of(y)

@@ -157,6 +157,7 @@ def linear(x: Value, layer: Linear, dtype: DType) -> Value:
         d = _product(a, weight, layer, dtype, out=d, accumulate=d is not None)
     adapters = (matrix for each in layer.adapters for matrix in (each.down, each.up))
     y = computed(d, x, *layer.weights, *layer.biases, *adapters)
+    x.tape.tap(layer.weights[0], x, y)
     flops = 2 * d.spec.size * layer.shapes[0][not transposed]
     x.tape.flops += flops
     trains_bias = any(part.needs_grad for part in layer.biases)

@@ -85,7 +85,7 @@ def test_a_gradient_that_the_pass_reshapes_may_be_strided(device):
 
     x, dy = torch.randn(24, requires_grad=True), torch.randn(2, 4, 3).transpose(0, 1)
     forward, addresses = prepared.prepare_forward(rule, flatten(((x,), None), []), (True,), [x])
-    prepared.run_eagerly(forward, addresses, x).backward(dy)
+    prepared.eager_function("rule")(forward, addresses, x).backward(dy)
     assert torch.equal(x.grad, 2 * dy.flatten())
 
 

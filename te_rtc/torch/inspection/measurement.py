@@ -1,0 +1,156 @@
+"""Measures the linear layers within one call of a rule, and finds what would mend each."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_rtc.core.dtypes import DType, as_dtype, e2m1, e4m3
+from te_rtc.core.formats import Quantizer, format_of
+from te_rtc.interop.autodiff import Value
+from te_rtc.interop.torch import KIND, memory_of
+from te_rtc.torch.inspection import statistics
+from te_rtc.torch.inspection.report import Advice, Errors, Layer
+from te_rtc.torch.structure import flatten, unflatten
+from te_rtc.trace.evaluator import Evaluator
+from te_rtc.trace.program import Rule
+from te_rtc.training import Float8BlockScaling, Recipe, trials
+from te_rtc.training.frozen import STORAGES
+from te_rtc.training.recipes import Role
+from te_rtc.training.trials import Products, Trial
+
+# A GEMM suffers once its error is this many times what rounding its two operands explains.
+_TOLERANCE = 3
+_OPERANDS: tuple[tuple[Role, Role], ...] = (  # in the order of Errors
+    ("input", "weight"),
+    ("gradient", "weight"),
+    ("gradient", "input"),
+)
+
+
+class RuleCall(NamedTuple):
+    rule: Rule
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def measure(
+    call: RuleCall, grads: Sequence[Tensor | None], times: dict[Hashable, float]
+) -> list[list[Layer]]:
+    """For each of the call's linear records, a nameless Layer for each part of its weight.
+
+    `grads` are those of the call's results, and empty if it has no backward pass.
+    """
+    _, device = KIND.describe("x", call.args[0])
+    memory, tensors = memory_of(device), list[Tensor]()
+    narrowed = tuple(torch.bfloat16 if each is torch.float32 else each for each in call.args)
+    structure = flatten((narrowed, call.options, tuple(grads)), tensors)
+    evaluator = Evaluator(device, memory, times)
+
+    def value(tensor: Tensor) -> Value:
+        array = evaluator.given(tensor, KIND.describe("a tensor", tensor)[0])
+        return Value(array, array.dtype, evaluator.tape, bool(grads) and tensor.requires_grad)
+
+    args, options, given = unflatten(structure, map(value, tensors))
+    with memory.on_device(device):
+        arrays = [grad and grad.array for grad in given]
+        found = trials.trials_of(call.rule, args, options, arrays, evaluator.tape)
+        evaluator.keep([array for trial in found for array in trial.operands])
+        return [_layers(trial, evaluator) for trial in found]
+
+
+def _layers(trial: Trial, evaluator: Evaluator) -> list[Layer]:
+    recipe, operands = trial.layer.recipe, list(_operands(trial, evaluator))
+    exact, exact_time = _products(trial, None, evaluator)
+
+    def attempt(recipe: Recipe | None) -> tuple[list[Errors], float]:
+        found, time = _products(trial, recipe, evaluator) if recipe else (exact, exact_time)
+        return list(_errors(trial, found, exact)), time
+
+    errors, time = attempt(recipe)
+    advice: Advice | None = None
+    if recipe and _suffers(errors, recipe):
+        blocks = Float8BlockScaling()
+        is_mended = recipe != blocks and not _suffers(attempt(blocks)[0], blocks)
+        advice = "block scales" if is_mended else "skip"
+    layers = []
+    for index, (start, end) in enumerate(_spans(trial)):
+        share, (x, weight, dy) = (end - start) / _spans(trial)[-1][1], operands[index]
+        stored = _stored_dtype(trial, index)
+        is_lost = stored and weight.flushed > _TOLERANCE * statistics.rounding_error(stored)
+        own: Advice | None = "skip when loading" if is_lost else advice
+        times = time * share, exact_time * share
+        layers.append(Layer("", recipe, errors[index], x, weight, dy, *times, own))
+    return layers
+
+
+def _spans(trial: Trial) -> list[tuple[int, int]]:
+    """The outputs of each part of the weight. The groups of a grouped layer count as one part."""
+    if trial.tap.ends:
+        return [(0, trial.tap.y.array.shape[-1])]
+    return list(pairwise(trial.layer.starts))
+
+
+def _products(trial: Trial, recipe: Recipe | None, evaluator: Evaluator) -> tuple[Products, float]:
+    y, dx, gradients = trials.products(trial, recipe)
+    arrays = [y, *([dx] if dx else []), *(each for part in gradients for each in part)]
+    tensors, time = evaluator.timed(arrays)
+    rest = iter(tensors)
+    y, dx = next(rest), next(rest) if dx else None
+    return Products(y, dx, [list(islice(rest, len(part))) for part in gradients]), time
+
+
+def _errors(trial: Trial, found: Products, exact: Products) -> Iterator[Errors]:
+    of_dx = None if exact.dx is None else statistics.error(found.dx, exact.dx)
+    pairs = zip(found.gradients, exact.gradients, strict=True)
+    of_parts = [list(map(statistics.error, *pair)) for pair in pairs]
+    if trial.tap.ends:
+        of_parts = [[each for part in of_parts for each in part]]
+    for (start, end), of_part in zip(_spans(trial), of_parts, strict=True):
+        of_y = statistics.error(found.y[..., start:end], exact.y[..., start:end])
+        yield Errors(of_y, of_dx, max(of_part, default=None))
+
+
+def _suffers(errors: list[Errors], recipe: Recipe) -> bool:
+    def usual(role: Role) -> float:
+        return statistics.rounding_error(_cast_dtype(recipe, role))
+
+    limits = [_TOLERANCE * math.hypot(*map(usual, roles)) for roles in _OPERANDS]
+    return any((e or 0) > limit for part in errors for e, limit in zip(part, limits, strict=True))
+
+
+def _operands(
+    trial: Trial, evaluator: Evaluator
+) -> Iterator[tuple[statistics.Operand, statistics.Operand, statistics.Operand | None]]:
+    """The input, weight and gradient of each part."""
+    casts = [cast for cast in trials.casts(trial) if cast]
+    x, rounded_x, w, rounded_w, *dy = evaluator.compute([array for c in casts for array in c])
+    recipe, spans = trial.layer.recipe, _spans(trial)
+    of_x = statistics.of_cast(x, rounded_x, recipe and _cast_dtype(recipe, "input"))
+    for index, (start, end) in enumerate(spans):
+        weight = [each[start:end] if len(spans) > 1 else each for each in (w, rounded_w)]
+        if _stored_dtype(trial, index):
+            of_weight = statistics.of_stored(*weight)
+        else:
+            of_weight = statistics.of_cast(*weight, recipe and _cast_dtype(recipe, "weight"))
+        of_dy = None
+        if dy:
+            columns = (each[..., start:end] for each in dy)
+            of_dy = statistics.of_cast(*columns, recipe and _cast_dtype(recipe, "gradient"))
+        yield of_x, of_weight, of_dy
+
+
+def _cast_dtype(recipe: Recipe, role: Role) -> DType:
+    return _packed_dtype(recipe.quantizer("weight", "rowwise")) or as_dtype(recipe.dtype(role))
+
+
+def _stored_dtype(trial: Trial, part: int) -> DType | None:
+    frozen = trial.layer.frozen and trial.layer.frozen[part]
+    return _packed_dtype(STORAGES[frozen.storage]) or e4m3 if frozen else None
+
+
+def _packed_dtype(how: Quantizer) -> DType | None:
+    return e2m1 if format_of("how", how).packing > 1 else None

@@ -1,0 +1,102 @@
+"""From the measurements of a step to its report: which layer is to blame, and what to run."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, get_args
+
+from te_rtc.torch.inspection.places import Place
+from te_rtc.torch.inspection.report import Advice, Errors, Inspection, Layer
+from te_rtc.torch.inspection.statistics import Operand
+
+# The largest magnitude over the median one. Normal values stay under 10. Trained weights and gated
+# activations reach some hundreds, which FP8 still holds.
+_OUTLYING, _EXTREME = 50, 1000
+_MILDEST_FIRST = None, *get_args(Advice)
+_RECIPES = {"block scales": "tet.Float8BlockScaling()", "skip": "None"}
+_NAMED = 5  # of the layers in a note
+
+
+def verdict(measured: Sequence[tuple[Place, Layer]], notes: Iterable[str]) -> Inspection:
+    """`measured` is in the order of the forward pass, and may have a layer more than once."""
+    runs: dict[Place, list[Layer]] = {}
+    for place, layer in measured:
+        runs.setdefault(place, []).append(layer)
+    layers = {place: _merged(place.name, each) for place, each in runs.items()}
+    origin, headline = _origin(list(layers.values()))
+    worst_first = sorted(
+        layers.items(),
+        key=lambda item: (item[1] is origin, bool(item[1].advice), _largest(item[1].errors)),
+        reverse=True,
+    )
+    units: dict[tuple[str, bool], Advice] = {}
+    for place, layer in worst_first:
+        if layer.advice:
+            unit = place.unit, place.has_own_recipe
+            units[unit] = max(layer.advice, units.get(unit, layer.advice), key=_MILDEST_FIRST.index)
+    return Inspection(
+        tuple(layer for _, layer in worst_first),
+        [name for (name, _), advice in units.items() if advice != "block scales"],
+        [name for (name, _), advice in units.items() if advice == "block scales"],
+        "\n".join(_code(units)) or "# No layer needs another recipe.",
+        (headline, *notes),
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(name or "the model" for name in names[:_NAMED]) + rest
+
+
+def _merged(name: str, runs: list[Layer]) -> Layer:
+    """The worst of each figure, and the sum of the times."""
+    _, recipes, errors, x, w, dy, times, exact_times, advice = zip(*runs, strict=True)
+    return Layer(
+        name,
+        recipes[0],
+        _worst(Errors, errors),
+        *(_worst(Operand, each) for each in (x, w, dy)),
+        sum(times),
+        sum(exact_times),
+        max(advice, key=_MILDEST_FIRST.index),
+    )
+
+
+def _worst(kind: Any, records: Iterable[Any]) -> Any:
+    columns = list(zip(*filter(None, records), strict=True))
+    return kind(*map(_largest, columns)) if columns else None
+
+
+def _largest(figures: Iterable[float | None]) -> Any:
+    return max((each for each in figures if each is not None), default=None)
+
+
+def _origin(layers: list[Layer]) -> tuple[Layer | None, str]:
+    """Outliers spread forward, from a weight or an input to the inputs of later layers."""
+    weight = max(layers, key=lambda layer: layer.w.peak)
+    inputs = [layer for layer in layers if layer.x.peak >= _EXTREME]
+    harmed = [layer for layer in inputs if layer.advice]
+    if weight.w.peak >= (_EXTREME if harmed else _OUTLYING):
+        layer, operand, peak = weight, "weight", weight.w.peak
+    elif inputs:
+        layer = (harmed or inputs)[0]
+        operand, peak = "input", layer.x.peak
+    else:
+        return None, "No weight or input has outliers."
+    size = f"{peak:,.0f} times its median" if math.isfinite(peak) else "that dwarfs all the others"
+    return layer, f"Outliers start in {listed([layer.name])}: its {operand} has a value {size}."
+
+
+def _code(units: dict[tuple[str, bool], Advice]) -> Iterator[str]:
+    for (name, has_own_recipe), advice in units.items():
+        quoted = json.dumps(name)
+        if advice == "skip when loading":
+            yield (
+                f"# Storing {quoted} quantized has lost its small values. Load the model again, "
+                f"and give convert skip=[{quoted}]."
+            )
+        elif has_own_recipe:
+            yield f"tet.set_recipe(model.get_submodule({quoted}), {_RECIPES[advice]})"
+        else:
+            how = "with no FP8" if advice == "skip" else "under Float8BlockScaling()"
+            yield f"# {quoted} gets its recipe from its caller or from autocast. Call it {how}."
