@@ -42,6 +42,18 @@ class Kernel:
         """The C++ expression that names this kernel within its translation unit."""
         return f"te::{self.name}<te::Config>"
 
+    @property
+    def label(self) -> str:
+        """What a profiler shows. A kernel with many uses takes it from its configuration."""
+        return getattr(self.config, "label", self.name)
+
+    def labelled_unit(self, gpu: Gpu) -> tuple[str, str]:
+        """The translation unit and the instance, with the label in the kernel's symbol."""
+        unit = self.translation_unit(gpu)
+        if self.label == self.name:
+            return unit, self.instance
+        return f"{unit}struct {self.label} : te::Config {{}};\n", f"te::{self.name}<{self.label}>"
+
     def translation_unit(self, gpu: Gpu) -> str:
         features = [f"#define TE_HAS_{feature.name} {int(gpu.has(feature))}" for feature in Feature]
         members = [_member(f.name, getattr(self.config, f.name)) for f in fields(self.config)]

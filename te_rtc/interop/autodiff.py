@@ -28,6 +28,15 @@ class CastGradient(NamedTuple):
     dbias: Array | None
 
 
+class RaggedFlops(NamedTuple):
+    """Of attention over sequences whose lengths only the device knows."""
+
+    of_pair: int  # of one query and one key
+    sequences: int
+    sums: tuple[Array | None, Array | None]  # cu_seqlens, of the queries and of the keys
+    tokens: tuple[int, int]  # of each, with their padding
+
+
 class Tap(NamedTuple):
     """A linear layer's input and result."""
 
@@ -40,6 +49,7 @@ class Tap(NamedTuple):
 class Tape(Trace):
     recomputing: bool = False  # whether this forward pass repeats one, as for a checkpoint
     flops: int = 0  # that the rules have reported for the pass being traced
+    ragged_flops: list[RaggedFlops] = field(default_factory=list)
     steps: list[tuple[tuple["Value", ...], Callable[..., None]]] = field(default_factory=list)
     # Vectors of delayed scaling's state, each with the words that all processes must agree on.
     shared_states: dict[AbstractArray, slice] = field(default_factory=dict)

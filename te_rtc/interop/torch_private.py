@@ -69,6 +69,18 @@ def hidden_from_compiler(function: F) -> F:
     return hidden
 
 
+def never_compiled(function: F) -> F:
+    """For code that only eager mode reaches. It marks the code object, so a call costs no more.
+
+    The compiler gives up for good on each frame that it has met under a dispatch mode, such as a
+    FLOP counter. It would then start on the functions that those frames call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, with_callees)
+    return function
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In a few launches for all."""
     if targets:

@@ -116,7 +116,7 @@ def compile_to_disk(kernel: Kernel, gpu: Gpu) -> None:
 
 
 def _key(kernel: Kernel, gpu: Gpu) -> str:
-    text = [kernel.translation_unit(gpu), kernel.instance, sources_of(kernel.source)]
+    text = [*kernel.labelled_unit(gpu), sources_of(kernel.source)]
     identity = json.dumps([*text, _options(gpu), nvrtc_version()])
     return hashlib.sha256(identity.encode()).hexdigest()
 
@@ -166,8 +166,8 @@ def _fetch(program: Any, what: str) -> bytes:
 
 
 def _compile(kernel: Kernel, gpu: Gpu) -> Binary:
-    nvrtc, instance = bindings.load("nvrtc"), kernel.instance
-    unit, sources = kernel.translation_unit(gpu), sources_of(kernel.source)
+    nvrtc, sources = bindings.load("nvrtc"), sources_of(kernel.source)
+    unit, instance = kernel.labelled_unit(gpu)
     if gpu.capability not in _check(nvrtc.nvrtcGetSupportedArchs()):
         floor = MIN_NVRTC_FOR_CAPABILITY.get(gpu.capability)
         wheel = f"NVRTC {dotted(floor)} or later" if floor else "a newer NVRTC wheel"

@@ -14,6 +14,7 @@ from te_rtc.runtime.arguments import lay_out
 from te_rtc.runtime.devices import Context
 from te_rtc.runtime.driver import check
 from te_rtc.runtime.launch import BoundLaunch, SizedLaunch
+from te_rtc.runtime.ranges import in_range
 
 BoundStep: TypeAlias = Callable[[list[int], int], None]
 _Sizes: TypeAlias = tuple[int, ...]
@@ -102,7 +103,7 @@ class Executable:
         assert plan is not None
         for index, (bound, step) in enumerate(zip(steps, plan.steps, strict=True)):
             if isinstance(step, SizedLaunch):
-                bound.__self__.resize(step)  # type: ignore[attr-defined]
+                getattr(bound, "__wrapped__", bound).__self__.resize(step)  # type: ignore[union-attr]
             else:
                 with driver.relaxed_capture():
                     steps[index] = self._bind(step, context)
@@ -113,12 +114,13 @@ class Executable:
 
     def _bind(self, step: Step, context: Context) -> BoundStep:
         if isinstance(step, Launch):
-            return BoundLaunch(step, context, self._gpu, self._slots).enqueue
+            bound = BoundLaunch(step, context, self._gpu, self._slots)
+            return in_range(step.kernel.label, bound.enqueue)
         if isinstance(step, Zero):
             memset, slot = driver.api().cuMemsetD8Async, self._slots[step.target.buffer]
             return lambda addresses, stream: check(
                 memset(addresses[slot] + step.target.offset, 0, step.nbytes, stream)
             )
         if isinstance(step, CudnnNorm):
-            return cudnn.bind(step, context, self._slots)
-        return cublaslt.bind(step, context, self._slots)
+            return in_range("cuDNN norm", cudnn.bind(step, context, self._slots))
+        return in_range("cuBLASLt matmul", cublaslt.bind(step, context, self._slots))

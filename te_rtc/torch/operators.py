@@ -25,6 +25,7 @@ from te_rtc.core.spec import Spec
 from te_rtc.interop import torch_private
 from te_rtc.interop.kind import dtype_of
 from te_rtc.torch import migrations, passes, weight_cache
+from te_rtc.torch.flops import flops_of
 from te_rtc.torch.passes import Request
 from te_rtc.torch.structure import Structure, flatten, from_json
 from te_rtc.trace.program import Pass, Program, Rule
@@ -167,10 +168,10 @@ class _CustomOperator:
     def _forward_flops(self, tensors: list[Tensor], text: str, **_: Any) -> int:
         if migrations.is_old_request(text):
             return 0  # as in the version that exported it
-        return self._forward_program(tensors, text).forward.flops
+        return flops_of(self._forward_program(tensors, text).forward, tensors)
 
     def _backward_flops(self, tensors: list[Tensor], *request: Any, **_: Any) -> int:
-        return self._backward_program(*request).backward.flops
+        return flops_of(self._backward_program(*request).backward, tensors)
 
     def _save(self, ctx: Any, inputs: tuple[list[Tensor], str], output: list[Tensor]) -> None:
         tensors, text = inputs

@@ -67,6 +67,7 @@ _forwards: BoundedDict[Hashable, Forward] = BoundedDict(_MOST_PROGRAMS)
 _backwards: BoundedDict[Hashable, PassRunner] = BoundedDict(_MOST_PROGRAMS)
 
 
+@torch_private.never_compiled
 def prepare_forward(
     rule: Rule, structure: Structure, needs_grad: tuple[bool, ...], tensors: Sequence[Tensor]
 ) -> tuple[Forward, list[int]]:
@@ -90,6 +91,7 @@ def prepare_forward(
     return forward, addresses
 
 
+@torch_private.never_compiled
 def run_backward(program: Program, tensors: list[Tensor]) -> list[Tensor]:
     if viewed := program.viewed_gradients:
         tensors = [x.contiguous() if i in viewed else x for i, x in enumerate(tensors)]
@@ -157,12 +159,14 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
     """Both passes with no trip through PyTorch's dispatcher, which would double their host time."""
 
     @staticmethod
+    @torch_private.never_compiled
     def forward(ctx: Any, forward: Forward, addresses: list[int], *tensors: Tensor) -> Any:
         program, outputs = forward.program, forward.run(addresses)
         save(ctx, program, (*tensors, *outputs))
         return tuple(outputs[: len(program.results)]) if program.returns_tuple else outputs[0]
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *gradients(ctx, grads, run_backward)
 

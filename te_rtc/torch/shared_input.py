@@ -39,6 +39,7 @@ class SharedInput:
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedInput, (self._size,)
 
+    @torch_private.never_compiled
     def cast_for(self, layer: nn.Module, x: Tensor, recipe: Recipe, colwise: bool) -> Cast | None:
         """None where the layer must cast for itself, which gives the same bytes."""
         if not _can_share(x, recipe):

@@ -9,7 +9,7 @@ from te_rtc.core import dtypes
 from te_rtc.core.quantizers import Array
 from te_rtc.core.spec import Spec, round_up
 from te_rtc.interop.abstract import AbstractArray, TracedCall
-from te_rtc.interop.autodiff import Tape, Value
+from te_rtc.interop.autodiff import RaggedFlops, Tape, Value
 from te_rtc.ops.glue import add
 
 ARENA_ALIGN = 256  # as a GPU's allocator aligns whole arrays
@@ -35,6 +35,7 @@ class Pass:
     outputs: list[AbstractArray]  # each in memory of its own
     packed: dict[AbstractArray, tuple[AbstractArray, int]]  # at a byte offset in one of those
     flops: int = 0  # of its matmuls, as PyTorch counts them
+    ragged_flops: tuple[RaggedFlops, ...] = ()  # which come on top
     origin: Origin | None = None
 
 
@@ -62,7 +63,7 @@ class Program:
         self.returns_tuple = isinstance(returned, tuple)
         results = returned if isinstance(returned, tuple) else (returned,)
         self.results: list[AbstractArray] = [value.array for value in results]
-        forward_calls, forward_flops, tape.calls, tape.flops = tape.calls, tape.flops, [], 0
+        forward_calls, tape.calls, forward_flops = tape.calls, [], _take_flops(tape)
         made = made_by(forward_calls)
         if len(made.intersection(self.results)) != len(results):
             raise ValueError("a rule must return new arrays: no input, no view, and none twice")
@@ -84,19 +85,15 @@ class Program:
         inner = [x for x in self.residuals if x in made and x not in self.results]
         arena, packed = _pack(tape, inner)
         self.forward = Pass(
-            f"{name} forward", forward_calls, inputs, self.results + arena, packed, forward_flops
+            f"{name} forward", forward_calls, inputs, self.results + arena, packed, *forward_flops
         )
         changed = _written_by(tape.calls)
         read = [x for x in self.residuals if x not in packed and x not in changed] + arena
         written = [x for x in self.residuals if x not in packed and x in changed]
         saved = read + written
+        outputs = [x for x in gradients if x in own]
         self.backward = Pass(
-            f"{name} backward",
-            tape.calls,
-            saved + grads,
-            [x for x in gradients if x in own],
-            packed,
-            tape.flops,
+            f"{name} backward", tape.calls, saved + grads, outputs, packed, *_take_flops(tape)
         )
 
         known = inputs + self.forward.outputs
@@ -140,6 +137,12 @@ def roots_of(arrays: Iterable[AbstractArray]) -> list[AbstractArray]:
 
 def made_by(calls: list[TracedCall]) -> set[AbstractArray]:
     return {arrays[name] for call, arrays in calls for name in call.fresh}
+
+
+def _take_flops(tape: Tape) -> tuple[int, tuple[RaggedFlops, ...]]:
+    counted = tape.flops, tuple(tape.ragged_flops)
+    tape.flops, tape.ragged_flops = 0, []
+    return counted
 
 
 def _written_by(calls: list[TracedCall]) -> set[AbstractArray]:

@@ -11,6 +11,7 @@ from te_rtc.interop.host import array_at, run_reference
 from te_rtc.interop.kind import Call, Device
 from te_rtc.runtime import devices, driver, graphs
 from te_rtc.runtime.devices import Context
+from te_rtc.runtime.ranges import in_range
 from te_rtc.trace.layout import Layout, calls_on, lay_out
 from te_rtc.trace.loading import load
 from te_rtc.trace.program import Pass
@@ -48,7 +49,7 @@ def pass_runner(
         replay((*addresses, *map(address, arrays), 0), stream())  # 0 stands for an empty arena
         return arrays[:outputs]  # the allocator reuses the scratch only in stream order
 
-    return run
+    return in_range(traced.name, run)
 
 
 def _on_gpu(

@@ -5,6 +5,7 @@ above another, and their `up`s lie along a diagonal. Their sum is written first 
 GEMM accumulates onto it, in both passes, so no kernel only adds.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate
@@ -58,6 +59,9 @@ class LowRank:
 
         hidden = [gemm(self._dropped(x, run), self._downs(run), trans_b=True) for run in self._runs]
         self._hidden = concatenate(hidden, -1) if len(hidden) > 1 else hidden[0]
+        for each in adapters:
+            self._count(each.down, 1)
+            self._count(each.up, 1)
 
     @property
     def needs_input(self) -> bool:
@@ -68,6 +72,9 @@ class LowRank:
 
     def backward(self, dy: Array, x: Array | None, dx_dtype: DType | None) -> Array | None:
         """Gives the adapters their gradients, and with a dtype returns their term of x's."""
+        for down, up, *_ in self._adapters:
+            self._count(down, down.needs_grad + bool(dx_dtype))
+            self._count(up, up.needs_grad + (down.needs_grad or bool(dx_dtype)))
         if any(each.up.needs_grad for each in self._adapters):
             self._share_out_ups(gemm(dy, self._hidden, trans_a=True, dtype=float32))
         if x is None and dx_dtype is None:
@@ -80,6 +87,11 @@ class LowRank:
             if dx_dtype:
                 terms.append(self._dropped(gemm(own, self._downs(run), dtype=dx_dtype), run))
         return reduce(add, terms) if terms else None
+
+    def _count(self, matrix: Value, gemms: int) -> None:
+        """As PEFT would multiply, with no padding and no zeros beside the diagonal."""
+        tokens = math.prod(self._hidden.shape[:-1])
+        matrix.tape.flops += gemms * 2 * tokens * matrix.array.spec.size
 
     def _downs(self, run: _Run) -> Array:
         return self._down.narrow(0, run.start, run.length)

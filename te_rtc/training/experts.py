@@ -56,10 +56,10 @@ def experts(
         function = RowActivation(activation, keep_nan=True, **options)
         return _without_biases(x, routing, top_k_weights, gate_up, function, down, dtype)
 
-    rows, ends = _gathered(x, routing, gate_up, dtype), routing.ends
-    rows = biased(grouped_linear(rows, gate_up, ends, dtype), gate_up, ends, alternating)
+    rows, ends, slots = _gathered(x, routing, gate_up, dtype), routing.ends, routing.rows.spec.size
+    rows = biased(grouped_linear(rows, gate_up, ends, dtype, slots), gate_up, ends, alternating)
     rows = activated(rows, activation, down.input_quantizer(), keep_nan=True, **options)
-    rows = biased(grouped_linear(rows, down, ends, dtype), down, ends)
+    rows = biased(grouped_linear(rows, down, ends, dtype, slots), down, ends)
     return _combined(rows, routing, top_k_weights)
 
 
@@ -81,10 +81,10 @@ def _without_biases(
     factors = by_row(weights.array, routing)
     on_rows = {"activation": function, "weights": factors}
 
-    first = Gemms(gate_up, routing.ends, dtype, x.needs_grad)
+    first = Gemms(gate_up, routing.ends, dtype, x.needs_grad, routing.rows.spec.size)
     gemm = partial(grouped_activation, how=down.input_quantizer(), keeps_x=passes_back, **on_rows)
     h, z = first.forward(tokens.rows(gate_up.input_quantizer()), gemm)
-    second = Gemms(down, routing.ends, dtype, passes_back)
+    second = Gemms(down, routing.ends, dtype, passes_back, routing.rows.spec.size)
     total = combine(second.forward(h), routing, dtype)
     y = computed(total, x, weights, *gate_up.weights, *down.weights)
 

@@ -3,6 +3,7 @@
 It takes the record of a plain one. The weight is [groups, out, in], or has a part for each group.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -46,19 +47,23 @@ def grouped_dtype(dtype: Any, recipe: Recipe | None) -> DType:
 
 def grouped_dense(x: Value, layer: Linear, ends: Value, dtype: Any) -> Value:
     """Each group's rows of x times its weight, plus its bias. `ends` must never fall."""
-    product = grouped_linear(x, layer, ends.array, grouped_dtype(dtype, layer.recipe))
+    dtype, rows = grouped_dtype(dtype, layer.recipe), math.prod(x.array.shape[:-1])
+    product = grouped_linear(x, layer, ends.array, dtype, rows)
     return biased(product, layer, ends.array)
 
 
 class Gemms:
     """The three GEMMs of a layer, for a rule to call in the order that holds the least memory.
 
-    The first two are made by `gemm`, which takes the arguments of `grouped_gemm`.
+    The first two are made by `gemm`, which takes the arguments of `grouped_gemm`. `rows` is
+    how many there are without any padding.
     """
 
-    def __init__(self, layer: Linear, ends: Array, dtype: DType, passes_back: bool) -> None:
+    def __init__(
+        self, layer: Linear, ends: Array, dtype: DType, passes_back: bool, rows: int
+    ) -> None:
         self._layer, self._ends, self._dtype = layer, ends, dtype
-        self._tape = layer.weights[0].tape
+        self._tape, self._flops = layer.weights[0].tape, 2 * rows * math.prod(layer.shapes[0][-2:])
         # A saved copy is often larger than all else that is saved. That of a weight that trains
         # gives way to its gradient, which is larger still, but a frozen one's would be all extra.
         self._recasts = not layer.cast and (layer.recasts or not layer.trains or not layer.recipe)
@@ -73,7 +78,7 @@ class Gemms:
 
     def forward(self, x: Array | Quantized, gemm: Callable[..., Any] = grouped_gemm) -> Any:
         layer = self._layer
-        self._count(x)
+        self._tape.flops += self._flops
         return gemm(
             x,
             self._weight,
@@ -89,31 +94,23 @@ class Gemms:
         weight = self._weight
         if self._recasts:
             weight = self._cast_weight(False, True, amax_of(weight))
-        self._count(dy)
+        self._tape.flops += self._flops
         return gemm(dy, weight, self._ends, trans_b=self._layer.transposed, dtype=dtype)
 
     def add_weight_gradient(self, dy: Array | Quantized, x: Array | Quantized) -> None:
         parts = self._layer.weights
         left, right = (x, dy) if self._layer.transposed else (dy, x)
-        self._count(dy)
+        self._tape.flops += self._flops
         dw = grouped_gemm(left, right, self._ends, trans_a=True, dtype=common_dtype(parts))
         _share_out(dw, parts)
 
-    def _count(self, x: Array | Quantized) -> None:
-        if isinstance(x, Quantized):
-            rows = x.data.shape[0] if x.data else x.colwise_data.shape[1]
-        else:
-            rows = x.shape[0]
-        outputs, inputs = self._layer.shapes[0][-2:]
-        self._tape.flops += 2 * rows * outputs * inputs
 
-
-def grouped_linear(x: Value, layer: Linear, ends: Array, dtype: DType) -> Value:
+def grouped_linear(x: Value, layer: Linear, ends: Array, dtype: DType, rows: int) -> Value:
     """With no bias. x may have been cast already, by `layer.input_quantizer()`."""
     a = x.array
     if not isinstance(a, Quantized):
         a = _operand(a, layer.input_quantizer(), dtype)
-    gemms = Gemms(layer, ends, dtype, x.needs_grad)
+    gemms = Gemms(layer, ends, dtype, x.needs_grad, rows)
     y = computed(gemms.forward(a), x, *layer.weights)
     x.tape.tap(layer.weights[0], x, y, ends)
     y.grad_cast = cast = GradCast(layer.gradient_quantizer(x.needs_grad), False)

@@ -69,7 +69,11 @@ def products(trial: Trial, recipe: Recipe | None) -> Products:
     """Traces the layer's three GEMMs, with their casts and its adapters."""
     layer, (x, y, ends) = _under(trial.layer, recipe), trial.tap
     x, layer = _mapped((x, layer._replace(biases=())), Value, _with_no_gradient)
-    y = grouped_linear(x, layer, ends, y.dtype) if ends else linear(x, layer, y.dtype)
+    y = (
+        grouped_linear(x, layer, ends, y.dtype, x.array.shape[0])
+        if ends
+        else linear(x, layer, y.dtype)
+    )
     y.add_grad(trial.dy)
     run_backward_steps(x.tape)
     trained = [[weight] for weight in layer.weights]

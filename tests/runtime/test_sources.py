@@ -31,7 +31,7 @@ class Number(Spelling, float): ...
 
 def units(call, arguments):
     found = kernels_of(lambda: call(arguments), [ARCHITECTURES[90]])
-    return "".join(kernel.translation_unit(gpu) + kernel.instance for kernel, gpu in found)
+    return "".join(text for kernel, gpu in found for text in kernel.labelled_unit(gpu))
 
 
 def test_no_option_of_any_operator_reaches_a_translation_unit():

@@ -105,3 +105,24 @@ def test_compiling_is_told_from_exporting():
     assert torch.compile(Probe(), fullgraph=True, backend="eager")(x) == 0
     for strict in (False, True):
         assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
+
+
+def test_unwatched():
+    with FlopCounterMode(display=False), torch_private.unwatched():
+        assert torch_private.dispatch_modes() == 0
+
+
+def test_accumulation_hooks():
+    x = torch.ones(1, requires_grad=True)
+    assert not torch_private.accumulation_hooks(x)
+    x.register_post_accumulate_grad_hook(print)
+    assert list(torch_private.accumulation_hooks(x).values()) == [print]
+
+
+def test_never_compiled_covers_what_the_function_calls():
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    outer = torch_private.never_compiled(lambda x: inner(x))
+    assert torch.compile(outer, backend="eager")(torch.zeros(())) == 0
+    assert torch.compile(inner, backend="eager")(torch.zeros(())) == 1

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
-from torch.utils.flop_counter import FlopCounterMode
 
 import te_rtc.torch as tet
 from tests.torch.steps import (
@@ -254,20 +253,6 @@ def test_two_compiled_calls_on_one_input_draw_two_masks():
     q = torch.ones(1, 32, 1, 32, dtype=torch.bfloat16, requires_grad=True)
     twice = torch.compile(lambda: (dropped(q, q), dropped(q, q)), backend="aot_eager")
     assert not torch.equal(*twice())
-
-
-def test_flops_are_counted_as_for_plain_layers():
-    def count(model):
-        with FlopCounterMode(display=False) as counter:
-            y = model(torch.randn(32, 128))
-            forward = counter.get_total_flops()
-            y.sum().backward()
-        return forward, counter.get_total_flops()
-
-    model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
-    plain = count(model)
-    tet.convert(model)
-    assert count(model) == plain == (2_097_152, 5_242_880)
 
 
 @pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])

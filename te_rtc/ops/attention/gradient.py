@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from te_rtc.core.quantizers import Array
 from te_rtc.interop.autodiff import Value, array_of, backward_of, computed, needs_grad
+from te_rtc.ops.attention import flops
 from te_rtc.ops.attention.function import attention, attention_bwd
 from te_rtc.ops.softmax import Causal
 
@@ -58,9 +59,12 @@ def attention_rule(
         return_lse=return_lse,
     )
     results = tuple(computed(x, *inputs) for x in (o, *lse))
+    sums = array_of(cu_seqlens_q), array_of(cu_seqlens_kv)
+    flops.count(q.tape, layout, qkv, sums, backward=False)
 
     @backward_of(*results)
     def _(do: Array, dlse: Array | None = None) -> None:
+        flops.count(q.tape, layout, qkv, sums, backward=True)
         grads = attention_bwd(
             do, *qkv, o, saved, dlse=dlse, deterministic=deterministic, dbias=needs_grad(bias)
         )

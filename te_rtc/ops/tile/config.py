@@ -1,5 +1,6 @@
 """The tile kernel's compile-time configuration. It never depends on the number of rows."""
 
+import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -59,6 +60,21 @@ class TileConfig:
     @property
     def threads(self) -> int:
         return self.tile_rows // self.patch_rows * (self.tile_cols // PATCH_COLS)
+
+    @property
+    def label(self) -> str:
+        """Such as `cast_bf16_to_e4m3_current_both`."""
+        steps = re.findall(r"(?!Identity)[A-Z][a-z]*", self.transform.cuda)
+        rowwise, colwise = self.rowwise is not Store.NONE, self.colwise is not Store.NONE
+        output = [self.output.cuda, *[self.scaling.name] * (self.scaling is not Scaling.NONE)]
+        if self.scaling is Scaling.NVFP4:  # whose threads store their blocks themselves
+            rowwise, colwise, output = self.scales_rows, self.scales_cols, [self.scaling.name]
+        if rowwise or colwise:
+            layout = "both" if rowwise and colwise else "rowwise" if rowwise else "colwise"
+            words = [*(steps or ["cast"]), self.input.cuda, "to", *output, layout]
+        else:
+            words = ["sums" if self.dbias else "amax", "of", *steps, self.input.cuda]
+        return "_".join(words).lower()
 
     def with_shared_bytes(self, inputs: int, parts: int) -> "TileConfig":
         """An upper bound on Tile::Shared, which the kernel checks as it compiles."""

@@ -84,7 +84,9 @@ def _origin(layers: list[Layer]) -> tuple[Layer | None, str]:
     else:
         return None, "No weight or input has outliers."
     size = f"{peak:,.0f} times its median" if math.isfinite(peak) else "that dwarfs all the others"
-    return layer, f"Outliers start in {listed([layer.name])}: its {operand} has a value {size}."
+    headline = f"Outliers start in {listed([layer.name])}: its {operand} has a value {size}."
+    is_harmless = not any(each.advice for each in layers)
+    return layer, headline + " No layer suffers from them." * is_harmless
 
 
 def _code(units: dict[tuple[str, bool], Advice]) -> Iterator[str]:
