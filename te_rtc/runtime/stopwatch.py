@@ -29,7 +29,7 @@ def spare_memory(nbytes: int, stream: int) -> Iterator[int]:
         cuda.cuMemFree(memory)
 
 
-def milliseconds(enqueuers: Sequence[Callable[[int], None]], stream: int) -> list[float]:
+def milliseconds(enqueuers: Sequence[Callable[[int], object]], stream: int) -> list[float]:
     """The median time of what each one enqueues on the stream that it is given. Waits for `stream`.
 
     They take turns, back and forth, so that clocks and heat treat them alike.
@@ -62,7 +62,7 @@ def milliseconds(enqueuers: Sequence[Callable[[int], None]], stream: int) -> lis
         ]
 
 
-def _record(enqueue: Callable[[int], None], stream: Any) -> Any:
+def _record(enqueue: Callable[[int], object], stream: Any) -> Any:
     """An executable graph of _CALLS calls."""
     cuda = driver.api()
     relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -55,7 +55,8 @@ def trials_of(
     """Traces both passes of the rule with no recipe. `grads` has one or None for each result."""
     layers = list(linears_in(_mapped(args, Dense, _with_own_scales)))
     args = _mapped(args, Linear, lambda layer: _under(layer, None))
-    tape.taps = taps = {}
+    taps: dict[Value, Tap] = {}
+    tape.taps = taps
     results = rule(*args, **options)
     for y, grad in zip(results if isinstance(results, tuple) else (results,), grads, strict=False):
         y.add_grad(grad and joined([grad], y.dtype))
@@ -107,8 +108,8 @@ def _under(layer: Linear, recipe: Recipe | None) -> Linear:
     """It uses no earlier cast and writes to no state. Only its own recipe keeps its scales."""
     layer = layer._replace(cast=None, input_cast=None, main_grad=None, recasts_input=False)
     if recipe is None or recipe != layer.recipe:
-        own = {"input_scale": None, "gradient_scale": None, "weight_amax": None}
-        return layer._replace(recipe=recipe, amax_guesses=(), **own)
+        layer = layer._replace(input_scale=None, gradient_scale=None, weight_amax=None)
+        return layer._replace(recipe=recipe, amax_guesses=())
     return layer._replace(
         input_scale=layer.input_scale and layer.input_scale._replace(peak=None),
         gradient_scale=layer.gradient_scale and layer.gradient_scale._replace(peak=None),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from te_rtc.interop.autodiff import Value
 from te_rtc.interop.torch import KIND, memory_of
 from te_rtc.torch.inspection import statistics
 from te_rtc.torch.inspection.report import Advice, Errors, Layer
+from te_rtc.torch.inspection.statistics import Operand
 from te_rtc.torch.structure import flatten, unflatten
 from te_rtc.trace.evaluator import Evaluator
 from te_rtc.trace.program import Rule
@@ -124,23 +125,21 @@ def _suffers(errors: list[Errors], recipe: Recipe) -> bool:
 
 def _operands(
     trial: Trial, evaluator: Evaluator
-) -> Iterator[tuple[statistics.Operand, statistics.Operand, statistics.Operand | None]]:
+) -> Iterator[tuple[Operand, Operand, Operand | None]]:
     """The input, weight and gradient of each part."""
-    casts = [cast for cast in trials.casts(trial) if cast]
-    x, rounded_x, w, rounded_w, *dy = evaluator.compute([array for c in casts for array in c])
+    arrays = [array for cast in trials.casts(trial) if cast for array in cast]
+    x, rounded_x, w, rounded_w, *dy = evaluator.compute(arrays)
     recipe, spans = trial.layer.recipe, _spans(trial)
-    of_x = statistics.of_cast(x, rounded_x, recipe and _cast_dtype(recipe, "input"))
-    for index, (start, end) in enumerate(spans):
-        weight = [each[start:end] if len(spans) > 1 else each for each in (w, rounded_w)]
-        if _stored_dtype(trial, index):
-            of_weight = statistics.of_stored(*weight)
-        else:
-            of_weight = statistics.of_cast(*weight, recipe and _cast_dtype(recipe, "weight"))
-        of_dy = None
-        if dy:
-            columns = (each[..., start:end] for each in dy)
-            of_dy = statistics.of_cast(*columns, recipe and _cast_dtype(recipe, "gradient"))
-        yield of_x, of_weight, of_dy
+
+    def of_cast(role: Role, values: Tensor, rounded: Tensor) -> Operand:
+        return statistics.of_cast(values, rounded, _cast_dtype(recipe, role) if recipe else None)
+
+    of_x = of_cast("input", x, rounded_x)
+    for index, span in enumerate(starmap(slice, spans)):
+        rows = (w[span], rounded_w[span]) if len(spans) > 1 else (w, rounded_w)
+        is_stored = _stored_dtype(trial, index)
+        of_w = statistics.of_stored(*rows) if is_stored else of_cast("weight", *rows)
+        yield of_x, of_w, of_cast("gradient", dy[0][..., span], dy[1][..., span]) if dy else None
 
 
 def _cast_dtype(recipe: Recipe, role: Role) -> DType:

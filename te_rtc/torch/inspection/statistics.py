@@ -37,7 +37,9 @@ def of_cast(values: Tensor, rounded: Tensor, dtype: DType | None) -> Operand:
     # Anything up to half a step above the largest result has only been rounded.
     limit = _amax(rounded) * (1 + 1 / (2 << _MANTISSA_BITS[dtype]))
     clipped, flushed = values.abs() > limit, (rounded == 0) & (values != 0)
-    return Operand(*(int(x.count_nonzero()) / nonzero for x in (clipped, flushed)), peak)
+    return Operand(
+        int(clipped.count_nonzero()) / nonzero, int(flushed.count_nonzero()) / nonzero, peak
+    )
 
 
 def of_stored(values: Tensor, rounded: Tensor) -> Operand:
