@@ -21,7 +21,7 @@ from te_rtc.ops.glue import add, column_sums
 from te_rtc.ops.loss.reduce import ReduceArgs, ReduceLosses, Rescale, RescaleArgs
 from te_rtc.ops.routing.top_k import TopK, TopKArgs, TopKBackward, TopKBackwardArgs
 from te_rtc.training import DelayedScaling
-from tests.ops import adamw_cases, arrays, grouped_cases
+from tests.ops import adamw_cases, arrays, attention_fp8_cases, grouped_cases
 from tests.ops.arrays import VIEWS, scalar
 from tests.ops.attention_cases import CAPPED, CAUSAL, DECODING, LOADED, UNALIGNED, WIDE, Call
 from tests.ops.regimes import WIDTHS, narrowest
@@ -200,6 +200,10 @@ def _attention(case, **changes):
     return Call(replace(case, queries=(300, 37), keys=(410, 90), **changes)).launch
 
 
+def _fp8_attention(**changes):
+    return partial(attention_fp8_cases.launch, Call(replace(attention_fp8_cases.WHOLE, **changes)))
+
+
 SAMPLES = {
     "quantize": _cast(_delayed, ALIGNED),
     "quantize long strips": _cast(_both, (200_000, 16)),
@@ -298,4 +302,6 @@ SAMPLES = {
     "attention sinks softcap": _attention(CAPPED, layout="thd"),
     "attention split keys": Call(DECODING).launch,
     "attention unaligned": _attention(UNALIGNED),
+    "fp8 attention": _fp8_attention(queries=(300, 300), keys=(700, 700), causal="bottom_right"),
+    "fp8 attention ragged": _fp8_attention(layout="thd", padding="gaps", dlse=True),
 }

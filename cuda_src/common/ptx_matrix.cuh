@@ -66,13 +66,19 @@ TE_DEVICE void warp_mma_fp8(float* d, const Pack<A, 16>& a, u32 b0, u32 b1) {
 
 #if TE_HAS_WARPGROUP_MMA
 
-// The reverse of load_blocks<false>.
-template <class T>
+// The reverse of load_blocks.
+template <bool kTranspose = false, class T>
 TE_DEVICE void store_blocks(T* row, const VectorOf<T>& r) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(r.word[0]), "r"(r.word[1]), "r"(r.word[2]), "r"(r.word[3])
-      : "memory");
+#define TE_STORE_BLOCKS(trans)                                                   \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" trans                             \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
+               "r"(r.word[0]), "r"(r.word[1]), "r"(r.word[2]), "r"(r.word[3])    \
+               : "memory")
+  if constexpr (kTranspose) {
+    TE_STORE_BLOCKS(".trans");
+  } else {
+    TE_STORE_BLOCKS("");
+  }
 }
 
 // ---- A warpgroup: four warps, from a multiple of four. Every thread must make the call.

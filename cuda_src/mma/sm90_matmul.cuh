@@ -61,7 +61,7 @@ TE_DEVICE auto down(const SharedTile<T, kRows, kCols>& tile, int panel = 0) {
 template <int kCols>
 TE_DEVICE void pin(Fragment<kCols>& fragment) {
   TE_UNROLL
-  for (float& value : fragment.value) ptx::pin(value);
+  for (int i = 0; i < kCols / 2; ++i) ptx::pin(fragment[i]);
 }
 
 template <class T, int kCols>

@@ -4,7 +4,7 @@ from te_rtc.core.plan import Argument, Scalar, TensorMap, f32, i32, i64
 from te_rtc.core.spec import Buffer, pointer_to
 from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem
 
-_PANEL = 64  # columns of a box
+_PANEL_BYTES = 128  # of a row of a box
 _UNBOUNDED = 2 * MAX_TOKENS  # further than any key is from any query's diagonal
 
 
@@ -25,7 +25,7 @@ def map_argument(heads: Heads, rows: int) -> Argument:
         heads.dtype,
         shape=(heads.shape[0], heads.heads, heads.tokens + 1, heads.tokens, heads.dim),
         pitches=(batch, head, token, token),
-        box=(1, 1, 1, rows, _PANEL),
+        box=(1, 1, 1, rows, _PANEL_BYTES // heads.dtype.size),
         swizzled=True,
     )
     return tensor_map, i32(heads.tokens), i32(not heads.ragged)
@@ -39,15 +39,19 @@ def lse_argument(problem: Problem, lse: Buffer | None) -> Argument:
     return lse.pointer, i64(batch), i64(token), i64(head), i64(0)
 
 
+def window_argument(problem: Problem) -> Argument:
+    bounds = (i32(_UNBOUNDED if n < 0 else min(n, _UNBOUNDED)) for n in problem.window)
+    return *bounds, i32(problem.bottom_right)
+
+
 def scores_argument(problem: Problem) -> Argument:
     heads = problem.q.heads
-    window = (i32(_UNBOUNDED if n < 0 else min(n, _UNBOUNDED)) for n in problem.window)
     threshold = min(round(problem.dropout * 2**32), 2**32 - 1)
     return (
         i32(heads),
         i32(heads // max(problem.k.heads, 1)),
         f32(problem.scale),
-        (*window, i32(problem.bottom_right)),
+        window_argument(problem),
         _bias_argument(problem),
         (
             pointer_to(problem.inputs.rng_state),

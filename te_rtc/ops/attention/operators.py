@@ -84,7 +84,7 @@ class _Attention:
             saved_rng_state=args.rng_state if self.dropout else None,
         )
 
-    def _problem(self, args: AttentionArgs[Buffer], out: AttentionOutputs[Buffer]) -> Problem:
+    def problem(self, args: AttentionArgs[Buffer], out: AttentionOutputs[Buffer]) -> Problem:
         layout = LAYOUTS[self.layout]
         q, k, v = layout.heads(args.q, args.k, args.v)
         sequences = checks.count_sequences(q, k, args)
@@ -159,17 +159,17 @@ class AttentionForward(_Attention, Operator[AttentionArgs, AttentionOutputs]):
         return outputs if self.save else AttentionOutputs(outputs.o)
 
     def reference(self, args: AttentionArgs[HostArray]) -> AttentionOutputs[HostArray]:
-        problem = self._problem(*flat.records_of(self, args))
+        problem = self.problem(*flat.records_of(self, args))
         return reference.forward(problem, LAYOUTS[self.layout], args)
 
     def plan(self, gpu: Gpu, args: AttentionArgs[Buffer], out: AttentionOutputs[Buffer]) -> Plan:
-        return plan_forward(gpu, self._problem(args, out))
+        return plan_forward(gpu, self.problem(args, out))
 
     def paths(
         self, gpu: Gpu, args: AttentionArgs[Buffer], out: AttentionOutputs[Buffer]
     ) -> tuple[Path, Path]:
         """Of this pass, and of the backward pass of a `do` that is laid out like o."""
-        problem = self._problem(args, out)
+        problem = self.problem(args, out)
         return forward_path(gpu, problem), backward_path(gpu, problem, problem.o)
 
     def sharding_rules(
@@ -216,7 +216,7 @@ class AttentionBackward(_Attention, Operator[AttentionBackwardArgs, AttentionGra
         self, args: AttentionBackwardArgs[HostArray]
     ) -> AttentionGradientsWithSinks[HostArray]:
         buffers, out = flat.records_of(self, args)
-        problem = self._problem(buffers.inputs, buffers.outputs)
+        problem = self.problem(buffers.inputs, buffers.outputs)
         return reference.backward(problem, LAYOUTS[self.layout], args, out)
 
     def plan(
@@ -229,7 +229,7 @@ class AttentionBackward(_Attention, Operator[AttentionBackwardArgs, AttentionGra
         dq, dk, dv = layout.heads(out.dq, out.dk, out.dv)
         do = layout.o.heads(args.do)
         gradients = Gradients(do, args.dlse, dq, dk, dv, out, self.deterministic)
-        return plan_backward(gpu, self._problem(args.inputs, args.outputs), gradients)
+        return plan_backward(gpu, self.problem(args.inputs, args.outputs), gradients)
 
     def sharding_rules(
         self, args: AttentionBackwardArgs[Buffer], out: AttentionGradientsWithSinks[Buffer]

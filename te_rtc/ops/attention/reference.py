@@ -121,7 +121,7 @@ def _rows(problem: Problem, lse: HostArray) -> HostArray:
     return lse[None] if problem.q.ragged else lse.swapaxes(1, 2)
 
 
-def _spans(
+def spans_of(
     heads: Heads, lengths: HostArray | None, offsets: HostArray | None
 ) -> list[tuple[int, range]]:
     """Each sequence's batch and tokens. Lengths and offsets are clamped as the kernels do."""
@@ -139,8 +139,8 @@ def _spans(
 def _blocks(problem: Problem, args: AttentionArgs[HostArray]) -> Iterator[_Block]:
     left, right = problem.window
     spans = zip(
-        _spans(problem.q, args.cu_seqlens_q, args.offsets_q),
-        _spans(problem.k, args.cu_seqlens_kv, args.offsets_kv),
+        spans_of(problem.q, args.cu_seqlens_q, args.offsets_q),
+        spans_of(problem.k, args.cu_seqlens_kv, args.offsets_kv),
         strict=True,
     )
     for sequence, ((q_batch, queries), (kv_batch, keys)) in enumerate(spans):

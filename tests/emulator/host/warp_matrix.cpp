@@ -31,8 +31,9 @@ void load_for_warp(const Lanes& lanes) {
   for_each_element<kTranspose>(lanes, [](u16 shared, u16& held) { held = shared; });
 }
 
+template <bool kTranspose>
 void store_for_warp(const Lanes& lanes) {
-  for_each_element<false>(lanes, [](u16& shared, u16 held) { shared = held; });
+  for_each_element<kTranspose>(lanes, [](u16& shared, u16 held) { shared = held; });
   for (void* lane : lanes) note_write(static_cast<Move*>(lane)->row, kVectorBytes);
 }
 
@@ -75,9 +76,9 @@ void load_blocks(u32* words, const void* row, bool transpose) {
   meet_warp("at load_blocks", &move, transpose ? load_for_warp<true> : load_for_warp<false>);
 }
 
-void store_blocks(void* row, const u32* words) {
+void store_blocks(void* row, const u32* words, bool transpose) {
   Move move = begin_move(row, words);
-  meet_warp("at store_blocks", &move, store_for_warp);
+  meet_warp("at store_blocks", &move, transpose ? store_for_warp<true> : store_for_warp<false>);
 }
 
 void warp_mma(Element a_type, Element b_type, float* d, const u32* a, u32 b0, u32 b1) {

@@ -129,7 +129,11 @@ __global__ void __launch_bounds__(384, 1)
   for (int step = 0; step < 4; ++step) {
     const int at = row * kSide + ((2 * step + lane / 16) ^ (row % 8)) * 8;
     held[step] = ptx::load_blocks<false>(&shared.tiles[0][at]);
-    if (group == 2) ptx::store_blocks(&shared.copy[at], held[step]);
+    if (group == 2 && step % 2) {
+      ptx::store_blocks<true>(&shared.copy[at], ptx::load_blocks<true>(&shared.tiles[0][at]));
+    } else if (group == 2) {
+      ptx::store_blocks(&shared.copy[at], held[step]);
+    }
   }
   ptx::fence_async_proxy();
   ptx::sync_threads(group, 128);

@@ -28,7 +28,7 @@ struct MatmulForm {
 // ---- In warp_matrix.cpp
 
 void load_blocks(te::u32* words, const void* row, bool transpose);
-void store_blocks(void* row, const te::u32* words);
+void store_blocks(void* row, const te::u32* words, bool transpose);
 void warp_mma(Element a_type, Element b_type, float* d, const te::u32* a, te::u32 b0, te::u32 b1);
 
 // ---- In registers.cpp
@@ -70,10 +70,10 @@ void warp_mma_fp8(float* d, const Pack<A, 16>& a, u32 b0, u32 b1) {
 
 #if TE_HAS_WARPGROUP_MMA
 
-// stmatrix.sync.aligned.m8n8.x4.shared.b16
-template <class T>
+// stmatrix.sync.aligned.m8n8.x4 .trans .shared.b16
+template <bool kTranspose = false, class T>
 void store_blocks(T* row, const VectorOf<T>& r) {
-  emulator::store_blocks(row, r.word);
+  emulator::store_blocks(row, r.word, kTranspose);
 }
 
 // setmaxnreg.dec.sync.aligned.u32

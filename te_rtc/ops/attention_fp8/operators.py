@@ -1,0 +1,180 @@
+"""FP8 attention's two passes. Each means its 16-bit namesake on what the codes stand for.
+
+That is also how GPUs without wgmma run it: they widen the codes, and call the 16-bit kernels.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from te_rtc.core import flat
+from te_rtc.core.dtypes import DType
+from te_rtc.core.gpu import Feature, Gpu
+from te_rtc.core.operator import Operator
+from te_rtc.core.plan import Plan
+from te_rtc.core.sharding import ShardingRule
+from te_rtc.core.spec import VECTOR_BYTES, Buffer, HostArray, Spec, require_dtype, require_shape
+from te_rtc.ops.attention import AttentionBackward, AttentionForward, reference
+from te_rtc.ops.attention.arguments import heads_argument
+from te_rtc.ops.attention.layout import LAYOUTS, Layout
+from te_rtc.ops.attention.problem import Gradients, Problem
+from te_rtc.ops.attention.records import (
+    AttentionArgs,
+    AttentionBackwardArgs,
+    AttentionGradientsWithSinks,
+    AttentionOutputs,
+)
+from te_rtc.ops.attention.schedule import Schedule
+from te_rtc.ops.attention_fp8 import cast, codes, hopper, launches, sides
+from te_rtc.ops.attention_fp8.records import (
+    SIDE,
+    BackwardArgs,
+    ForwardArgs,
+    ForwardResults,
+    Fp8Gradients,
+    Fp8Heads,
+    Lengths,
+)
+
+
+@dataclass(frozen=True)
+class _Fp8Attention:
+    dtype: DType  # of q, k and v before their cast
+    dim: int
+    value_dim: int
+    layout: str = "bshd"
+    scale: float | None = None
+    causal: str | None = None
+    left: int = -1
+    right: int = -1
+
+    def __post_init__(self) -> None:
+        if (scale := self._forward.scale) is not None and not 2**-60 <= scale <= 2**60:
+            raise ValueError(f"scale is {scale!r}; FP8 attention needs one from 2**-60 to 2**60")
+
+    @property
+    def _forward(self) -> AttentionForward:
+        return AttentionForward(self.layout, self.scale, self.causal, self.left, self.right)
+
+    @property
+    def _layout(self) -> Layout:
+        return LAYOUTS[self.layout]
+
+    def _problem(self, heads: Fp8Heads[Buffer], lengths: Lengths[Buffer]) -> Problem:
+        """The 16-bit call, whose q, k and v would be scratch."""
+        q, k, _ = sides.sides_of(self._layout, heads)
+        wide = {}
+        dims = self.dim, self.dim, self.value_dim
+        for part, side, dim in zip(self._layout, (q, k, k), dims, strict=False):
+            shape = part.shape(*side.part.heads(side.codes).shape[:3], dim)
+            wide[part.array] = Buffer(shape, self.dtype, name=f"wide_{part.array}")
+        inputs = AttentionArgs(wide["q"], wide.get("k"), wide.get("v"), None, *lengths)
+        specs = self._forward.outputs(inputs)._asdict()
+        out = AttentionOutputs(*(x and Buffer.named(name, x) for name, x in specs.items()))
+        return self._forward.problem(inputs, out)
+
+    def _checked(self, heads: Fp8Heads[Buffer], lengths: Lengths[Buffer]) -> Problem:
+        problem = self._problem(heads, lengths)
+        for given, like in zip(heads, sides.specs_of(self._layout, problem), strict=True):
+            require_dtype(given.name, given, (like.dtype,))
+            require_shape(given.name, given, like.shape, "this call")
+            if given.strided or given.align < VECTOR_BYTES:
+                raise ValueError(f"{given.name} is strided or unaligned; use the cast's own result")
+        return problem
+
+    def _widened(
+        self, problem: Problem, heads: Fp8Heads[HostArray], lengths: Lengths[HostArray]
+    ) -> AttentionArgs[HostArray]:
+        q, k, v = (x and np.zeros(x.shape) for x in problem.inputs[:3])
+        each = self._layout.views(q, k, v), cast.spans(problem, lengths)
+        for side, x, spans in zip(sides.sides_of(self._layout, heads), *each, strict=True):
+            of_values = side.name == "v"
+            source = side.codes if of_values else side.part.view(side.codes)
+            codes.widen(x, spans, source, side.scales, of_values)
+        return AttentionArgs(q, k, v, None, *lengths)
+
+    def _widening(self, problem: Problem, heads: Fp8Heads[Buffer]) -> Plan:
+        schedule = Schedule(problem, SIDE, SIDE)
+        plan = schedule.plan() + Plan((), {x.name: x for x in problem.inputs[:3] if x})
+        targets = problem.q, problem.k, problem.v
+        for side, target in zip(sides.sides_of(self._layout, heads), targets, strict=True):
+            config = launches.SideConfig(self.dtype, target.dim, side.name != "q", side.name == "v")
+            blocks, tiles = launches.by_tiles(schedule, config.of_keys)
+            args = heads_argument(target), *launches.side_arguments(side), tiles
+            shared_bytes = launches.TILE_BYTES * config.values
+            plan += launches.launch(
+                "widen", config, blocks, launches.CAST_THREADS, shared_bytes, *args
+            )
+        return plan
+
+    def _spelled(self, o: Buffer, lse: Buffer | None) -> list[tuple[Buffer | None, str]]:
+        return [(o, self._layout.o.axes), (lse, "th" if self._layout.q.ragged else "bhs")]
+
+
+@dataclass(frozen=True)
+class Fp8AttentionForward(_Fp8Attention, Operator[ForwardArgs, ForwardResults]):
+    def outputs(self, args: ForwardArgs[Buffer]) -> ForwardResults[Spec]:
+        o, lse, *_ = self._checked(*args).outputs
+        return ForwardResults(o, lse)
+
+    def reference(self, args: ForwardArgs[HostArray]) -> ForwardResults[HostArray]:
+        problem = self._problem(*flat.buffers_of(self, args))
+        o, lse, *_ = reference.forward(problem, self._layout, self._widened(problem, *args))
+        return ForwardResults(o, lse)
+
+    def plan(self, gpu: Gpu, args: ForwardArgs[Buffer], out: ForwardResults[Buffer]) -> Plan:
+        problem = self._problem(*args)
+        if gpu.has(Feature.WARPGROUP_MMA):
+            return hopper.plan_forward(gpu, problem, sides.sides_of(self._layout, args.heads))
+        unread = Plan((), {x.name: x for x in problem.outputs[2:] if x})
+        plain = self._forward.plan(gpu, problem.inputs, problem.outputs)
+        return self._widening(problem, args.heads) + unread + plain
+
+    def sharding_rules(
+        self, args: ForwardArgs[Buffer], out: ForwardResults[Buffer]
+    ) -> list[ShardingRule]:
+        return sides.sharding_rules(self._layout, *args, self._spelled(*out))
+
+
+@dataclass(frozen=True)
+class Fp8AttentionBackward(_Fp8Attention, Operator[BackwardArgs, Fp8Gradients]):
+    @property
+    def _backward(self) -> AttentionBackward:
+        return AttentionBackward(self.layout, self.scale, self.causal, self.left, self.right)
+
+    def outputs(self, args: BackwardArgs[Buffer]) -> Fp8Gradients[Spec]:
+        inputs = self._checked(args.heads, args.lengths).inputs
+        dq, dk, dv, *_ = self._backward.outputs(_plain(args, inputs))
+        return Fp8Gradients(dq, dk, dv)
+
+    def reference(self, args: BackwardArgs[HostArray]) -> Fp8Gradients[HostArray]:
+        buffers, out = flat.records_of(self, args)
+        problem = self._problem(buffers.heads, buffers.lengths)
+        plain = _plain(args, self._widened(problem, args.heads, args.lengths))
+        dq, dk, dv, *_ = reference.backward(problem, self._layout, plain, _all(out))
+        return Fp8Gradients(dq, dk, dv)
+
+    def plan(self, gpu: Gpu, args: BackwardArgs[Buffer], out: Fp8Gradients[Buffer]) -> Plan:
+        layout, problem = self._layout, self._problem(args.heads, args.lengths)
+        plain = _plain(args, problem.inputs)
+        if not gpu.has(Feature.WARPGROUP_MMA):
+            return self._widening(problem, args.heads) + self._backward.plan(gpu, plain, _all(out))
+        problem = replace(problem, o=layout.o.heads(args.results.o), outputs=plain.outputs)
+        dq, dk, dv = layout.heads(*out)
+        gradients = Gradients(layout.o.heads(args.do), args.dlse, dq, dk, dv, _all(out), False)
+        return hopper.plan_backward(gpu, problem, sides.sides_of(layout, args.heads), gradients)
+
+    def sharding_rules(
+        self, args: BackwardArgs[Buffer], out: Fp8Gradients[Buffer]
+    ) -> list[ShardingRule]:
+        others = self._spelled(*args.results) + self._spelled(args.do, args.dlse)
+        others += zip(out, (part.axes for part in self._layout), strict=False)
+        return sides.sharding_rules(self._layout, args.heads, args.lengths, others)
+
+
+def _plain(args: BackwardArgs, inputs: AttentionArgs) -> AttentionBackwardArgs:
+    return AttentionBackwardArgs(args.do, inputs, AttentionOutputs(*args.results), args.dlse)
+
+
+def _all(out: Fp8Gradients[Buffer]) -> AttentionGradientsWithSinks[Buffer]:
+    return AttentionGradientsWithSinks(*out, None, None)
