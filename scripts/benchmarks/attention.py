@@ -12,6 +12,7 @@ import te_rtc as te
 from scripts.benchmarks.cases import RAGGED_LENGTHS, WINDOW_KEYS
 from scripts.yardstick.inputs import Call, Inputs, Side
 from scripts.yardstick.sdpa_peer import sdpa_case
+from te_rtc.ops.attention_fp8.function import cast_attention
 from te_rtc.torch import functional
 
 
@@ -22,6 +23,11 @@ def te_rtc_case(family: str, case: str, data: Inputs) -> Call:
     if case == "decode_host":  # as `convert` would call it
         return partial(functional.attention, q[:, :1], k, v)
     options: dict[str, Any] = {"causal": "top_left" if case.endswith("causal") else None}
+    if family == "attention_fp8":
+        cast = cast_attention(q, k, v, **options)
+        return (
+            cast.forward if case.startswith("fwd") else partial(cast.backward, do, cast.forward())
+        )
     if family == "attention_window":
         options["window"] = WINDOW_KEYS - 1, 0
     if family == "attention_sinks":

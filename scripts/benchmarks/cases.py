@@ -6,7 +6,7 @@ from math import prod
 SHAPES = LARGEST, MIDDLE, _ = "16384x16384", "16384x4096", "4096x1024"
 RAGGED_WIDTH = "16384x4099"
 FEW_GROUPS = "8x4096x4096x7168"
-LAYER, LLAMA = "8x2048x4096", "8x2048x2048"
+LAYER, LONG_LAYER, LLAMA = "8x2048x4096", "1x16384x4096", "8x2048x2048"
 PEER_TITLES = {
     "te": "Transformer Engine",
     "cudnn": "cuDNN",
@@ -217,6 +217,14 @@ FAMILIES = {
     "attention_ragged": _attention(("baseline",), lengths=(4096,), fixed=True),
     "attention_sinks": _attention(("baseline",), lengths=(4096,)),
     "attention_softcap": _attention(("baseline",), lengths=(4096,)),
+    # The two passes take q, k and v already cast. A layer's peer is itself with 16-bit attention.
+    "attention_fp8": Family(
+        dict.fromkeys(("fwd", "fwd_causal", "bwd", "bwd_causal", "layer"), 0),
+        ("cudnn",),
+        ("4x4096x16x128", "1x16384x16x128"),
+        own_shapes={"layer": (LONG_LAYER,)},
+        own_peers={"layer": ("baseline",)},
+    ),
     # One query against the shape's tokens.
     "attention_decoding": Family(
         {"decode": 4}, ("torch",), ("1x32768x16x128", "4x8192x8x128", "1x32768x32x64")
@@ -279,7 +287,7 @@ class Task:
 
     @property
     def is_attention(self) -> bool:
-        return self.family.startswith("attention")
+        return self.family.startswith("attention") and not self.is_training
 
     @property
     def is_host(self) -> bool:
@@ -291,7 +299,7 @@ class Task:
 
     @property
     def is_training(self) -> bool:
-        return self.family in MODEL_FAMILIES
+        return self.family in MODEL_FAMILIES or self.case == "layer"
 
     @property
     def has_vocabulary(self) -> bool:

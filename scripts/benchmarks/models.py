@@ -21,7 +21,7 @@ from te_rtc.transformer_engine.common.recipe import DelayedScaling, Float8Curren
 
 HEAD_SIZE = 128
 # The layers in a stack, by family. One layer alone would mostly time the autograd engine's start.
-DEPTHS = {"training": 4, "host_layer": 32, "token_counts": 16, "trainer": 4}
+DEPTHS = {"training": 4, "host_layer": 32, "token_counts": 16, "trainer": 4, "attention_fp8": 2}
 # At a hidden size of 2048 these are TinyLlama's, with 1.1 billion parameters.
 LLAMA_DEPTH, LLAMA_VOCABULARY = 22, 32000
 FASTEST_ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
@@ -160,10 +160,10 @@ def depth_of(task: Task) -> int:
 
 
 def build(task: Task, side: str, *, shallow: bool = False) -> Step:
-    """`side` is OURS, "native", or "bf16" or "compile" for plain PyTorch. All get the same data.
+    """`side` is OURS, "native", "baseline", or "bf16" or "compile" for plain PyTorch.
 
-    A `shallow` model needs the same kernels, in less memory. torch.compile is given the whole
-    stack, so that it can fuse across layers, and so has no shallow form.
+    All get the same data. A `shallow` model needs the same kernels, in less memory. torch.compile
+    is given the whole stack, so that it can fuse across layers, and so has no shallow form.
     """
     recipe = tet.DelayedScaling() if task.case.endswith("_delayed") else tet.Float8CurrentScaling()
     depth = 2 if shallow and side != "compile" else depth_of(task)
@@ -171,6 +171,8 @@ def build(task: Task, side: str, *, shallow: bool = False) -> Step:
     with torch.device(inputs.DEVICE):
         if task.case in COMPATIBLE_LAYERS:
             return compatible(task, side, depth)
+        if task.family == "attention_fp8":
+            return layers(task.shape, replace(recipe, fp8_attention=side == OURS), depth)
         step = _MAKERS[task.model](task.shape, recipe if side == OURS else None, depth)
     if side != "compile":
         return step

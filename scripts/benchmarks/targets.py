@@ -13,6 +13,7 @@ from scripts.benchmarks.cases import (
     LARGEST,
     LAYER,
     LLAMA,
+    LONG_LAYER,
     PEER_TITLES,
     RAGGED_WIDTH,
     SHORT_LORA_STEP,
@@ -32,6 +33,7 @@ MEMORY_BOUND = {
 ATTENTION_MEANS = (
     ("attention", "cudnn", {"fwd": 1.0, "bwd": 0.9}),
     ("attention_portable", "flash", {"fwd": 0.9, "bwd": 0.9}),
+    ("attention_fp8", "cudnn", {"fwd": 1.5, "bwd": 1.25}),
 )
 ATTENTION_ROWS = (
     ("attention", "cudnn", 0.8),
@@ -56,6 +58,7 @@ OVER_BF16 = (
     (Task("training", "layer_delayed", "8x2048x1024"), "compile", 1.15),
     (Task("training", "linear_current", "4096x4096x4096"), "bf16", 1.3),
     (Task("training", "llama_current", LLAMA), "bf16", 1.35),
+    (Task("attention_fp8", "layer", LONG_LAYER), "baseline", 1.1),
 )
 # A model of the host_layer family, with the most that a layer may cost, the eager peer's being 1.
 HOST_LAYERS = (("linear", 1.2), ("transformer_layer", 0.5))

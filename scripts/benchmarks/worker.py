@@ -35,6 +35,7 @@ SPECIAL_JOBS = {  # by family, or by case
     "scaling": ScalingJob,
     "training": TrainingJob,
     "host_layer": TrainingJob,
+    "layer": TrainingJob,
     "token_counts": TokenCountsJob,
     "trainer": TrainerJob,
 }

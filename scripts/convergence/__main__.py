@@ -1,7 +1,8 @@
 """Train a small GPT under BF16 and under each recipe, and compare the losses.
 
 With `--framework transformers` it is Hugging Face's Llama under its Trainer, with te_rtc's loss
-and optimizer too. `--framework moe` trains a mixture of experts in the same way.
+and optimizer too. `--framework moe` trains a mixture of experts in the same way. `--fp8-attention`
+trains on 1024 tokens at a time, with attention in FP8 too.
 
 Every run has the same first weights and the same batches, and a process of its own. The exit
 status is 1 if a run failed, or if its loss is over 1% from that of BF16 (3% in NVFP4).
@@ -33,17 +34,23 @@ def main() -> int:
     add = parser.add_argument
     add("--framework", choices=FRAMEWORKS, default="torch", help="default: torch")
     add("--tiny", action="store_true", help="a few steps of a tiny model, on the CPU")
+    add("--fp8-attention", action="store_true", help="only with --framework torch")
     add("--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
     add("--timeout", type=float, default=180, help="seconds for all the runs (default: 180)")
     args = parser.parse_args()
-    size, device = (corpus.TINY, "cpu") if args.tiny else (corpus.FULL, "cuda")
+    full, recipes = corpus.FULL, args.recipes
+    if args.fp8_attention:
+        if args.framework != "torch":
+            parser.error(f"--fp8-attention needs --framework torch, not {args.framework}")
+        full, recipes = corpus.LONG, [name + report.WITH_ATTENTION for name in recipes]
+    size, device = (corpus.TINY, "cpu") if args.tiny else (full, "cuda")
 
     from te_rtc.runtime import devices
 
     if device == "cuda" and not devices.count():
         sys.exit("The full size needs an NVIDIA GPU, and there is none. Try --tiny.")
     print(f"{size}, on {device}", flush=True)
-    start, losses = time.monotonic(), dict.fromkeys((report.BASELINE, *args.recipes), math.nan)
+    start, losses = time.monotonic(), dict.fromkeys((report.BASELINE, *recipes), math.nan)
     runs = {run: partial(work, args.framework, run, size, device) for run in losses}
     for event in isolated(runs, args.timeout):
         if isinstance(event, Failure):

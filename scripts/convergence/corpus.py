@@ -26,6 +26,7 @@ class Size:
 
 
 FULL = Size(width=256, depth=4, heads=4, context=64, batch=32, steps=500, held_out=16)
+LONG = Size(width=256, depth=4, heads=2, context=1024, batch=8, steps=500, held_out=4)
 TINY = Size(width=32, depth=1, heads=2, context=16, batch=4, steps=12, held_out=2)
 
 

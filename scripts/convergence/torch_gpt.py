@@ -7,7 +7,7 @@ from torch import Tensor, nn
 import te_rtc.torch as tet
 from scripts.convergence import corpus
 from scripts.convergence.corpus import VOCABULARY, Size
-from scripts.convergence.report import BASELINE
+from scripts.convergence.report import BASELINE, WITH_ATTENTION
 
 
 class Attention(nn.Module):
@@ -16,9 +16,13 @@ class Attention(nn.Module):
         self.heads = size.heads
         self.qkv = nn.Linear(size.width, 3 * size.width)
         self.proj = nn.Linear(size.width, size.width)
+        self.core: nn.Module | None = None  # te_rtc's, in the place of PyTorch's
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1))
+        if self.core:
+            return self.proj(self.core(*qkv.unbind(2)))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
@@ -65,8 +69,13 @@ def train(run: str, size: Size, device: str) -> float:
     """The held-out loss at the end. `run` is BASELINE, or the name of a recipe."""
     torch.manual_seed(0)
     model = Gpt(size).to(device)
+    recipe, fp8_attention, _ = run.partition(WITH_ATTENTION)
+    for layer in [m for m in model.modules() if isinstance(m, Attention) and fp8_attention]:
+        layer.core = tet.DotProductAttention(
+            size.heads, size.width // size.heads, qkv_format="bshd"
+        )
     if run != BASELINE:
-        tet.convert(model, recipe=getattr(tet, run)())
+        tet.convert(model, recipe=getattr(tet, recipe)(fp8_attention=bool(fp8_attention)))
     batches, held_out = (torch.tensor(x, device=device).long() for x in corpus.batches(size))
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     for step, batch in enumerate(batches):

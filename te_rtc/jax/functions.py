@@ -52,6 +52,7 @@ def attention(
     rng_state: Array | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    fp8: bool = False,
     # Linen passes only the arguments that it finds named here, and drops the rest in silence.
     mask: Array | None = None,
     is_causal: bool = False,
@@ -68,6 +69,7 @@ def attention(
     """te.attention's o, or with `return_lse` (o, lse).
 
     `jax.random.bits(key, (4,))` makes an `rng_state`. `deterministic` is as in te.attention_bwd.
+    With `fp8` the matmuls are in FP8, as under a recipe with `fp8_attention`.
 
     The arguments from `mask` on make this an `attention_fn` for Flax, and mean what they do there.
     A query sees the keys where `mask` is true, and gets zeros if it sees none. `deterministic` also
@@ -114,4 +116,5 @@ def attention(
         rng_state=rng_state,
         deterministic=deterministic,
         return_lse=return_lse,
+        fp8=fp8,
     )

@@ -10,8 +10,10 @@ from te_rtc.core.errors import require_choice, require_number
 from te_rtc.ops.attention.problem import MAX_SOFTCAP
 from te_rtc.ops.softmax import Causal
 from te_rtc.torch import functional
+from te_rtc.torch.fp8_module import FollowsRecipe
 from te_rtc.torch.masks import zero_hidden_tokens
 from te_rtc.torch.parameters import ignore_extra_state, require_sizes, require_tensor, result_dtype
+from te_rtc.training.recipes import Recipe, has_fp8_attention
 
 QkvFormat: TypeAlias = Literal["sbhd", "bshd", "thd"]
 
@@ -28,12 +30,14 @@ _MASKS: dict[str, Causal] = {
 }
 
 
-class DotProductAttention(nn.Module):  # type: ignore[misc]
+class DotProductAttention(FollowsRecipe):
     """softmax(scale * q @ k.T + bias) @ v, with the heads of the result side by side.
 
     Its GEMMs are 16-bit, so float32 inputs are rounded to bfloat16. `softcap` caps the scores, and
     0 is off. Each head has a sink of 0 if `softmax_type` is "off-by-one". If it is "learnable", the
     sinks are the layer's only parameter, `softmax_offset`, which starts at 0 on `device`.
+
+    If `recipe` has `fp8_attention`, the GEMMs are in FP8.
     """
 
     softcap, softmax_type = 0.0, "vanilla"  # for layers that te_rtc 0.1.0 pickled
@@ -52,8 +56,10 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
         softcap: float = 0.0,
         softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla",
         device: Any = None,
+        recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
+        self.recipe = recipe
         heads = num_attention_heads
         groups = heads if num_gqa_groups is None else num_gqa_groups
         dim, value_dim = kv_channels if isinstance(kv_channels, tuple) else (kv_channels,) * 2
@@ -174,7 +180,11 @@ class DotProductAttention(nn.Module):  # type: ignore[misc]
             "dropout": self.attention_dropout if self.training else 0.0,
             "sinks": self._sinks(dtype, device),
             "softcap": (self.softcap if softcap is None else softcap) or None,
+            "fp8": self._in_fp8(),
         }
+
+    def _in_fp8(self) -> bool:
+        return has_fp8_attention(self._recipe)
 
     def _sinks(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         if self.softmax_type == "vanilla":

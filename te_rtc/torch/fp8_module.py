@@ -29,6 +29,21 @@ Parts: TypeAlias = tuple[tuple[Tensor, ...], tuple[Tensor, ...]]  # of a GEMM's 
 dense = differentiable("dense", layers.dense)
 
 
+class FollowsRecipe(nn.Module):  # type: ignore[misc]
+    """A layer that has a recipe, but no weight to cast and no scales to keep."""
+
+    _recipe: Recipe | None = None
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | None) -> None:
+        require_recipe(recipe)
+        self._recipe = recipe
+
+
 class Fp8Module(nn.Module):  # type: ignore[misc]
     """A subclass gives the parameters of its GEMMs, and runs a rule on its `_dense_record`."""
 
@@ -220,8 +235,10 @@ def layers_of(model: nn.Module) -> list[Fp8Module]:
 
 def set_recipe(model: nn.Module, recipe: Recipe | None) -> None:
     """Gives `recipe` to every FP8 layer in `model`. Those that had another start afresh."""
-    for layer in layers_of(model):
-        layer.recipe = recipe
+    _require_module(model)
+    for layer in model.modules():
+        if isinstance(layer, Fp8Module | FollowsRecipe):
+            layer.recipe = recipe
     if isinstance(recipe, DelayedScaling):
         checkpoints.guard_checkpoints(model)
 

@@ -80,10 +80,12 @@ def attention(
     offsets_kv: Tensor | None = None,
     dropout: float = 0.0,
     return_lse: bool = False,
+    fp8: bool = False,
 ) -> Any:
     """o, or with `return_lse` (o, lse). Dropout is seeded from PyTorch's generator.
 
     The backward pass is deterministic under torch.use_deterministic_algorithms(True).
+    With `fp8` the matmuls are in FP8, as under a recipe with `fp8_attention`.
     """
     require_tensor("q", q)
     return _attention(
@@ -104,6 +106,7 @@ def attention(
         offsets_q=offsets_q,
         offsets_kv=offsets_kv,
         return_lse=return_lse,
+        fp8=fp8,
         **torch_settings(dropout, q),
     )
 

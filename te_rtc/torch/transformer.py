@@ -166,6 +166,7 @@ class TransformerLayer(nn.Module):  # type: ignore[misc]
             attn_input_format,
             self_attn_mask_type,
             window_size,
+            recipe=recipe,
         )
         each: dict[str, Any] = {
             "bias": bias,

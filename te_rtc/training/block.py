@@ -15,7 +15,7 @@ from te_rtc.ops.norm.gradient import normalized
 from te_rtc.training.heads import Heads, reshaped, split_heads
 from te_rtc.training.layers import Attention, Dense, Norm, chain, with_scales
 from te_rtc.training.linear import Linear
-from te_rtc.training.rotary import Rotary, rotated_heads
+from te_rtc.training.rotary import Rotary, heads_for_fp8, rotated_heads
 
 
 class BeforeAttention(NamedTuple):
@@ -50,17 +50,19 @@ def transformer_block(
     """With lengths, `attention` takes the batch's rows end to end, as the layout "thd" does."""
     dtype = as_dtype(dtype, "dtype", FLOATS)
     qkv = _qkv(x, before, dtype)
-    if rotary := before.rotary:
+    rotary, rope, layout = before.rotary, None, "bshd"
+    if rotary and attention.fp8:
+        inputs, rope = heads_for_fp8(qkv, before.heads, rotary)
+    elif rotary:
         # Only QK-norm's gradient reads qkv. Otherwise a view of v would have all of it saved.
         inputs = rotated_heads(qkv, before.heads, rotary, copies_v=rotary.q_norm is None)
-        layout = "bshd"
     else:
         inputs, layout = split_heads(qkv, before.heads)
     batch, tokens, _ = x.array.shape
     if attention.cu_seqlens_q:
         inputs = [reshaped(each, (batch * tokens, *each.array.shape[2:])) for each in inputs]
         layout = layout.replace("bs", "t")
-    o = attention_rule(*inputs, layout=layout, **attention._asdict())
+    o = attention_rule(*inputs, layout=layout, rope=rope, **attention._asdict())
     *_, heads, dim = o.array.shape
     return after_attention(reshaped(o, (batch, tokens, heads * dim)), x, after, dtype)
 

@@ -62,6 +62,7 @@ class Attention(NamedTuple):
     deterministic: bool = False
     sinks: Value | None = None
     softcap: float | None = None
+    fp8: bool = False
 
 
 def dense(

@@ -45,7 +45,10 @@ class Format(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(ABC):
+    """With `fp8_attention`, attention's matmuls are in FP8 too, cast alike under every recipe."""
+
     fp8_format: Format = Format.HYBRID
+    fp8_attention: bool = False
 
     fast_accumulation = False  # an option of the recipes with one scale for each tensor
     measures_weights = False  # whether a weight's cast needs the amax of all of it
@@ -54,6 +57,7 @@ class Recipe(ABC):
 
     def __post_init__(self) -> None:
         require_choice("fp8_format", self.fp8_format, [each.value for each in Format])
+        require_bool("fp8_attention", self.fp8_attention)
         require_bool("fast_accumulation", self.fast_accumulation)
         object.__setattr__(self, "fp8_format", Format(self.fp8_format))
 
@@ -247,6 +251,10 @@ class NVFP4BlockScaling(Recipe):
 
 
 DEFAULT_RECIPE = Float8CurrentScaling()
+
+
+def has_fp8_attention(recipe: Recipe | None) -> bool:
+    return recipe is not None and recipe.fp8_attention
 
 
 def require_recipe(recipe: object) -> None:

@@ -25,7 +25,6 @@ def _alone(advice: str) -> Limit:
     return Limit(lambda group: group is None or getattr(group, "size", int)() == 1, advice)
 
 
-_NO_FP8_ATTENTION = "attention runs in 16 bits, so leave it out"
 _NO_FP8_TENSORS = "layers pass no FP8 tensors to each other, so leave it out"
 _BLOCKS = "weights have 128 x 128 blocks and all else 1 x 128, so leave it out"
 _FLOAT32_STATE = _only(float32, advice="use te_rtc.torch.optim.AdamW for a smaller state")
@@ -38,8 +37,7 @@ LIMITS: dict[str, Limit] = {
     "fp8_grad": _off(_NO_FP8_TENSORS),
     "activation_params": _only(None, {}, advice="leave it out, or call functional.activation"),
     "calibrating": _off("leave it out, since a new scale is taken from the tensor's own amax"),
-    "fp8_dpa": _off(_NO_FP8_ATTENTION),
-    "fp8_mha": _off(_NO_FP8_ATTENTION),
+    "fp8_mha": _off("layers pass no FP8 tensors to each other, so use fp8_dpa alone"),
     "scaling_factor_compute_algo": _off("leave it out, and lower the scales with margin"),
     "x_block_scaling_dim": _only(1, advice=_BLOCKS),
     "w_block_scaling_dim": _only(2, advice=_BLOCKS),

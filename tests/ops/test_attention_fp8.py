@@ -11,6 +11,7 @@ import te_rtc as te
 from te_rtc.ops.attention_fp8.function import FusedRope, cast_attention
 from te_rtc.ops.attention_fp8.records import Rope
 from te_rtc.ops.rope.operators import RopeForward
+from tests.backends import emulated
 from tests.emulator.machine import summed_in_any_order
 from tests.ops.arrays import assert_same
 from tests.ops.attention_cases import Call, Case
@@ -22,7 +23,7 @@ E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 # All but the last share their kernels, each of which is slow to compile for the CPU.
 CASES = {
     "unmasked": WHOLE,
-    "causal": replace(WHOLE, queries=(300, 300), keys=(300, 300), causal="top_left", dlse=True),
+    "causal": replace(WHOLE, queries=(260, 260), keys=(260, 260), causal="top_left", dlse=True),
     "ragged": replace(
         WHOLE,
         layout="thd",
@@ -86,14 +87,21 @@ def check(backend, case):
         assert not results[name][where].any(), f"{name} is not zero where nothing is seen"
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "narrow"])
+@pytest.mark.one_arch
+@pytest.mark.parametrize("name", ["unmasked", "causal", "ragged", "packed"])
 def test_both_passes(kernel_backend, name):
     check(kernel_backend, CASES[name])
 
 
+def test_other_gpus_cast_alike_and_widen():
+    case = replace(CASES["ragged"], dims=(64, 64), dlse=False)
+    check(emulated(80), case)
+    assert_cast_as_the_reference(emulated(80), case)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["narrow", *LONG])
-def test_more_shapes(main_loop, name):
+@pytest.mark.parametrize("name", [*CASES, *LONG])
+def test_more_shapes_and_the_widened_path(main_loop, name):
     check(main_loop, (CASES | LONG)[name])
 
 
@@ -104,12 +112,17 @@ def test_the_reference_is_attention_within_the_rounding_of_q_k_and_v(name):
         assert 0.01 < error(reference[key], exact[key]) < 0.07, key
 
 
+def assert_cast_as_the_reference(backend, case):
+    call = prepared(case)[0]
+    actual, expected = (cast(call, put)[0].heads for put in (backend.put, _Host.put))
+    for x, y in zip(actual, expected, strict=True):
+        assert_same(backend.get(x), y)
+
+
+@pytest.mark.one_arch
 @pytest.mark.parametrize("name", ["causal", "ragged"])
 def test_the_cast_gives_the_references_bytes(kernel_backend, name):
-    call = prepared(CASES[name])[0]
-    actual, expected = (cast(call, put)[0].heads for put in (kernel_backend.put, _Host.put))
-    for x, y in zip(actual, expected, strict=True):
-        assert_same(kernel_backend.get(x), y)
+    assert_cast_as_the_reference(kernel_backend, CASES[name])
 
 
 def normal(*shape, seed=0):

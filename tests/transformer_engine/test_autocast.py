@@ -176,9 +176,9 @@ def test_a_recipe_follows_changes_and_survives_a_bad_one():
     delayed = recipe.DelayedScaling()
     assert (delayed.native.reduce_amax, delayed.native.amax_history_len) == (True, 1024)
     delayed.margin = 2
-    with pytest.raises(ValueError, match="fp8_dpa"):
-        delayed.fp8_dpa = True
-    assert (delayed.native.margin, delayed.fp8_dpa) == (2, False)
+    with pytest.raises(ValueError, match="fp8_mha"):
+        delayed.fp8_mha = True
+    assert (delayed.native.margin, delayed.fp8_mha) == (2, False)
     assert replace(delayed, margin=3).native.margin == 3
     assert pickle.loads(pickle.dumps(delayed)).native == delayed.native
     assert (delayed.delayed(), delayed.mxfp8()) == (True, False)

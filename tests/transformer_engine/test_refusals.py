@@ -68,7 +68,6 @@ REFUSED = [
     ("fuse_wgrad_accumulation", True, [MULTIHEAD, LAYER]),
     ("parallel_attention_mlp", True, [partial(LAYER, layer_type="decoder")]),
     ("calibrating", True, [autocast, GRAPHS]),
-    ("fp8_dpa", True, RECIPES),
     ("fp8_mha", True, RECIPES),
     ("fp8_format", recipe.Format.E5M2, RECIPES),
     ("fp8_format", recipe.Format.E2M1, RECIPES),

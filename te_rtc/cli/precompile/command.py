@@ -55,6 +55,9 @@ def precompile(
     softcap: Annotated[
         bool, Option("--softcap", help="Attention caps its scores, as in Gemma 2.")
     ] = False,
+    fp8_attention: Annotated[
+        bool, Option("--fp8-attention", help="The recipe has fp8_attention.")
+    ] = False,
     vocab: Annotated[int | None, Option(min=1, help="Without it, no loss.")] = None,
     recipe: Annotated[str, Option(help=f"With commas, any of {' '.join(_RECIPES)}.")] = "current",
     activation: Annotated[str, Option(help="A name of te.activation.")] = "gelu",
@@ -74,9 +77,10 @@ def precompile(
     ] = None,
 ) -> None:
     """Compile a transformer's kernels into the cache, for any number of tokens. Needs no GPU."""
-    if not heads and (kv_heads or head_size or rotary_size or sinks or softcap or frozen or lora):
+    of_heads = kv_heads, head_size, rotary_size, sinks, softcap, fp8_attention, frozen, lora
+    if not heads and any(of_heads):
         advice = "give it with --kv-heads, --head-size, --rotary-size, --sinks, --softcap, "
-        advice += "--frozen and --lora"
+        advice += "--fp8-attention, --frozen and --lora"
         raise BadParameter(advice, param_hint="--heads")
     if heads and not head_size and hidden % heads:
         raise BadParameter(
@@ -99,6 +103,7 @@ def precompile(
         rotary_size=rotary_size or head_size // 2 * 2,
         sinks=sinks,
         softcap=softcap,
+        fp8_attention=fp8_attention,
         vocab=vocab or 0,
         activation=_one("--activation", activation, ACTIVATIONS),
         centers=_one("--norm", norm.lower(), _NORMS) == "layernorm",

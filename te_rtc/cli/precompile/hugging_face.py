@@ -66,10 +66,11 @@ def _blocks(model: Model, recipe: Recipe | None, batch: int, tokens: int) -> Ite
         yield from train(after_attention, o, x, after, model.dtype, odd_gradients=False)
     sums: Any = spec("int32", batch + 1)
     lengths = Attention(cu_seqlens_q=sums, cu_seqlens_kv=sums, offsets_q=sums, offsets_kv=sums)
+    attentions = [Attention(), lengths] + [Attention(fp8=True)] * model.fp8_attention
     for before in befores(model, recipe, tokens):
         tables = before.rotary[:2] if before.rotary else ()
         yield from train(before_attention, x, before, model.dtype, constants=tables)
-        for attention in (Attention(), lengths) if model.dtype != "float32" else ():
+        for attention in attentions if model.dtype != "float32" else ():
             whole = x, before, attention, second_halves[0], model.dtype
             yield from train(transformer_block, *whole, constants=tables, odd_gradients=False)
 

@@ -43,6 +43,7 @@ class Model:
     rotary_size: int  # the channels of a head that RoPE turns
     sinks: bool  # of attention
     softcap: bool
+    fp8_attention: bool
     vocab: int
     activation: str
     centers: bool  # LayerNorm; else RMSNorm
@@ -217,6 +218,9 @@ class Model:
                 options: dict[str, Any] = {**padding, "sinks": sink, "softcap": softcap}
                 options |= {"dropout": dropout, "deterministic": deterministic}
                 options["rng_state"] = spec("int64", 2) if dropout else None
+                yield from train(attention, q, kv, kv, options, frozen=3, odd_gradients=False)
+            for deterministic, padding in product((False, True), paddings[:2] * self.fp8_attention):
+                options = {**padding, "deterministic": deterministic, "fp8": True}
                 yield from train(attention, q, kv, kv, options, frozen=3, odd_gradients=False)
 
 

@@ -15,6 +15,7 @@ from te_rtc.jax.adapter import as_jax
 from te_rtc.jax.flax.dot import merged
 from te_rtc.jax.functions import attention
 from te_rtc.ops.softmax import Causal
+from te_rtc.training.recipes import Recipe, has_fp8_attention, require_recipe
 
 _CAUSAL: dict[str, Causal] = {
     "no_mask": None,
@@ -59,6 +60,7 @@ class DotProductAttention(nn.Module):
     An `attn_mask_type` with "padding" takes a `sequence_descriptor`: either the pair of the
     queries' and the keys' lengths, each [batch], or a mask that is true where a key is hidden.
     `bias` is added after scaling. Dropout draws from the stream `dropout_rng_name`.
+    Its matmuls are in FP8 if `recipe` has `fp8_attention`.
     """
 
     head_dim: int
@@ -71,6 +73,7 @@ class DotProductAttention(nn.Module):
     scale_factor: float | None = None
     window_size: tuple[int, int] | None = None
     dropout_rng_name: str = "dropout"
+    recipe: Recipe | None = None
 
     def __call__(
         self,
@@ -84,6 +87,7 @@ class DotProductAttention(nn.Module):
     ) -> Array:
         require_choice("attn_mask_type", self.attn_mask_type, _CAUSAL)
         require_choice("qkv_layout", self.qkv_layout, _LAYOUTS)
+        require_recipe(self.recipe)
         groups = self.num_gqa_groups or self.num_attention_heads
         self._require_heads("query", query, self.num_attention_heads)
         self._require_heads("key", query if key is None else key, groups)
@@ -100,6 +104,7 @@ class DotProductAttention(nn.Module):
             window=self.window_size or (-1, -1),
             bias=bias,
             layout=self.qkv_layout,
+            fp8=has_fp8_attention(self.recipe),
             **options,
         )
 

@@ -2,10 +2,14 @@
 
 from typing import Any, Literal
 
+from te_rtc.core.errors import require_bool
 from te_rtc.core.quantizers import Array
 from te_rtc.interop.autodiff import Value, array_of, backward_of, computed, needs_grad
 from te_rtc.ops.attention import flops
 from te_rtc.ops.attention.function import attention, attention_bwd
+from te_rtc.ops.attention_fp8.function import FusedRope
+from te_rtc.ops.attention_fp8.gradient import fp8_attention_rule, unsupported
+from te_rtc.ops.attention_fp8.records import Lengths
 from te_rtc.ops.softmax import Causal
 
 
@@ -31,11 +35,29 @@ def attention_rule(
     rng_state: Value | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    fp8: bool = False,
+    rope: FusedRope | None = None,
 ) -> Any:
     """te.attention's o, or with `return_lse` (o, lse). `deterministic` is as in te.attention_bwd.
 
-    If no input needs a gradient, nothing is saved.
+    If no input needs a gradient, nothing is saved. `rope` is only for `fp8`, whose cast applies it.
     """
+    require_bool("fp8", fp8)
+    if fp8:
+        why = unsupported(bias=bias, alibi=alibi, sinks=sinks, softcap=softcap, dropout=dropout)
+        if why:
+            raise ValueError(f"{why}; leave that out, or use 16-bit attention")
+        return fp8_attention_rule(
+            (q, k, v),
+            Lengths(cu_seqlens_q, cu_seqlens_kv, offsets_q, offsets_kv),
+            layout=layout,
+            scale=scale,
+            causal=causal,
+            window=window,
+            rope=rope,
+            deterministic=deterministic,
+            return_lse=return_lse,
+        )
     qkv = q.array, array_of(k), array_of(v)
     inputs = q, k, v, bias, sinks
     o, saved, *lse = attention(

@@ -73,7 +73,7 @@ class Fp8AttentionCast(Operator[CastArgs, Fp8Heads]):
             if side.dim > SIDE:
                 raise ValueError(
                     f"{name} has head size {side.dim}; FP8 attention takes up to {SIDE}, so use "
-                    "fp8_attention=False"
+                    "16-bit attention"
                 )
         for side, turn in zip((problem.q, problem.k), self._ropes(args.rope), strict=False):
             if turn:

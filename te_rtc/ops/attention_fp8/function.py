@@ -40,10 +40,12 @@ class Fp8Attention(NamedTuple):
     def forward(self) -> ForwardResults:
         return call(Fp8AttentionForward, self.options, ForwardArgs(self.heads, self.lengths))
 
-    def backward(self, do: Array, results: ForwardResults, dlse: Array = None) -> Fp8Gradients:
+    def backward(
+        self, do: Array, results: ForwardResults, dlse: Array = None, deterministic: bool = False
+    ) -> Fp8Gradients:
         """The gradients of q and k are of what RoPE made of them."""
         args = BackwardArgs(do, self.heads, self.lengths, results, dlse)
-        return call(Fp8AttentionBackward, self.options, args)
+        return call(Fp8AttentionBackward, (*self.options, deterministic), args)
 
 
 def cast_attention(

@@ -85,7 +85,8 @@ class _Fp8Attention:
     def _widened(
         self, problem: Problem, heads: Fp8Heads[HostArray], lengths: Lengths[HostArray]
     ) -> AttentionArgs[HostArray]:
-        q, k, v = (x and np.zeros(x.shape) for x in problem.inputs[:3])
+        q = np.zeros(problem.inputs.q.shape)
+        k, v = (np.zeros(x.shape) if x else None for x in problem.inputs[1:3])
         each = self._layout.views(q, k, v), cast.spans(problem, lengths)
         for side, x, spans in zip(sides.sides_of(self._layout, heads), *each, strict=True):
             of_values = side.name == "v"
@@ -115,11 +116,13 @@ class _Fp8Attention:
 class Fp8AttentionForward(_Fp8Attention, Operator[ForwardArgs, ForwardResults]):
     def outputs(self, args: ForwardArgs[Buffer]) -> ForwardResults[Spec]:
         o, lse, *_ = self._checked(*args).outputs
+        assert lse
         return ForwardResults(o, lse)
 
     def reference(self, args: ForwardArgs[HostArray]) -> ForwardResults[HostArray]:
         problem = self._problem(*flat.buffers_of(self, args))
         o, lse, *_ = reference.forward(problem, self._layout, self._widened(problem, *args))
+        assert lse is not None
         return ForwardResults(o, lse)
 
     def plan(self, gpu: Gpu, args: ForwardArgs[Buffer], out: ForwardResults[Buffer]) -> Plan:
@@ -138,9 +141,12 @@ class Fp8AttentionForward(_Fp8Attention, Operator[ForwardArgs, ForwardResults]):
 
 @dataclass(frozen=True)
 class Fp8AttentionBackward(_Fp8Attention, Operator[BackwardArgs, Fp8Gradients]):
+    deterministic: bool = False
+
     @property
     def _backward(self) -> AttentionBackward:
-        return AttentionBackward(self.layout, self.scale, self.causal, self.left, self.right)
+        options = self.layout, self.scale, self.causal, self.left, self.right
+        return AttentionBackward(*options, deterministic=self.deterministic)
 
     def outputs(self, args: BackwardArgs[Buffer]) -> Fp8Gradients[Spec]:
         inputs = self._checked(args.heads, args.lengths).inputs
@@ -157,7 +163,7 @@ class Fp8AttentionBackward(_Fp8Attention, Operator[BackwardArgs, Fp8Gradients]):
     def plan(self, gpu: Gpu, args: BackwardArgs[Buffer], out: Fp8Gradients[Buffer]) -> Plan:
         layout, problem = self._layout, self._problem(args.heads, args.lengths)
         plain = _plain(args, problem.inputs)
-        if not gpu.has(Feature.WARPGROUP_MMA):
+        if self.deterministic or not gpu.has(Feature.WARPGROUP_MMA):
             return self._widening(problem, args.heads) + self._backward.plan(gpu, plain, _all(out))
         problem = replace(problem, o=layout.o.heads(args.results.o), outputs=plain.outputs)
         dq, dk, dv = layout.heads(*out)

@@ -13,7 +13,7 @@ from torch import nn
 from te_rtc.core.errors import require_bool
 from te_rtc.interop.torch_private import is_intercepted
 from te_rtc.torch.checkpoints import guard_checkpoints
-from te_rtc.torch.convert import freezing
+from te_rtc.torch.convert import fp8_attention, freezing
 from te_rtc.torch.convert.bypasses import CallWatch, disable_fast_path, maybe_bypassed
 from te_rtc.torch.convert.hf.experts import recipe_for
 from te_rtc.torch.convert.lora import without_adapters
@@ -24,9 +24,9 @@ from te_rtc.torch.convert.replacements import Fp8GatedMlp, Fp8Linear, Fp8Replace
 from te_rtc.torch.convert.report import Conversion
 from te_rtc.torch.convert.share import fp8_share
 from te_rtc.torch.convert.siblings import share_inputs
-from te_rtc.torch.fp8_module import Fp8Module
+from te_rtc.torch.fp8_module import FollowsRecipe, Fp8Module
 from te_rtc.torch.structure import constant
-from te_rtc.training.recipes import DEFAULT_RECIPE, Recipe, require_recipe
+from te_rtc.training.recipes import DEFAULT_RECIPE, Recipe, has_fp8_attention, require_recipe
 
 
 def convert(
@@ -81,6 +81,8 @@ def convert(
         share_inputs(module)
     if hugging_face:
         hugging_face.convert_models(plan, report, logits)
+    if has_fp8_attention(recipe):
+        _report_attention(plan, recipe, report)
     _watch_bypasses(plan, report)
     _warn_of_other_recipes(plan, recipe)
 
@@ -126,6 +128,21 @@ def _change_recipes(plan: Plan, recipe: Recipe | None, report: Conversion) -> No
                 mlp._adopt(recipe, plan.device(mlp))
                 if mlp._is_intact():
                     report.converted[name] = "fused gated MLP"
+
+
+def _report_attention(plan: Plan, recipe: Recipe | None, report: Conversion) -> None:
+    """Besides that of Hugging Face's layers, which is there already."""
+    for module, name in plan.names.items():
+        if isinstance(module, Fp8MultiheadAttention) and has_fp8_attention(module.recipe):
+            report.attention[name] = fp8_attention.outcome(module.head_dim, module.dropout)
+        elif isinstance(module, FollowsRecipe) and module not in plan.skipped:
+            module.recipe, report.attention[name] = recipe, "in FP8"
+    if not report.attention:
+        warnings.warn(
+            "the recipe has fp8_attention, but convert found no attention layer that it knows; "
+            "call te_rtc.torch.functional.attention with fp8=True in the model",
+            stacklevel=3,
+        )
 
 
 def _warn_of_other_recipes(plan: Plan, recipe: Recipe | None) -> None:

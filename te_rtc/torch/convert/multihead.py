@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from te_rtc.ops.attention.problem import MAX_DIM
 from te_rtc.torch import functional
+from te_rtc.torch.convert.fp8_attention import in_fp8, warn_of_16_bits
 from te_rtc.torch.convert.replacements import Fp8Linear, Fp8Replacement
 from te_rtc.torch.convert.skip_reasons import cannot_replace
 from te_rtc.torch.fp8_module import Parts, dense
@@ -188,15 +189,17 @@ class Fp8MultiheadAttention(Fp8Replacement):
         if is_fused:
             if bias is not None and bias.dtype != dtype:
                 bias = bias.float()
+            options: dict[str, Any] = {"bias": bias, "dropout": dropout}
             o = functional.attention(
                 *inputs,
                 layout=layout.format(tokens),
                 causal="top_left" if is_causal else None,
-                bias=bias,
-                dropout=dropout,
+                fp8=in_fp8(self.recipe, self.head_dim, options),
+                **options,
             )
             return o, None
 
+        warn_of_16_bits(self.recipe, "it needs the weights, is in float32 or has too wide heads")
         q, k, v = (x.permute([f"{tokens}hd".index(axis) for axis in "bhsd"]) for x in inputs)
         if need_weights:
             scores = (q * self.head_dim**-0.5) @ k.mT

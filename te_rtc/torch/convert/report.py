@@ -20,11 +20,13 @@ class Conversion:
     # Of one token's FLOPs in matmuls with weights, counting only the experts that it visits.
     fp8_share: float | None = None
     frozen: dict[str, str] = field(default_factory=dict)  # by parameter: how each is stored
+    attention: dict[str, str] = field(default_factory=dict)  # under a recipe with fp8_attention
 
     def __repr__(self) -> str:
         sections = {"Converted": self.converted, "Left alone": self.skipped}
         optional = {"In FP8 only when called": self.caveats}
         optional |= {"Fused": self.fused, "Not fused": self.unfused, "Frozen": self.frozen}
+        optional["Attention"] = self.attention
         sections |= {title: outcomes for title, outcomes in optional.items() if outcomes}
         lines = [line for section in sections.items() for line in _lines(*section)]
         if self.fp8_share is not None:

@@ -1,11 +1,12 @@
 """Transformer Engine's recipes. They are mutable and take positional arguments, unlike ours."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
 from te_rtc import training
+from te_rtc.core.errors import require_bool
 from te_rtc.transformer_engine.arguments import check
 
 __all__ = [
@@ -45,10 +46,12 @@ class Recipe:
         raise NotImplementedError
 
     def __post_init__(self) -> None:
-        check(fp8_dpa=self.fp8_dpa, fp8_mha=self.fp8_mha)
+        check(fp8_mha=self.fp8_mha)
+        require_bool("fp8_dpa", self.fp8_dpa)
         if self.fp8_format not in (Format.E4M3, Format.HYBRID):
             raise ValueError(f"fp8_format is {self.fp8_format}; use Format.HYBRID or Format.E4M3")
-        vars(self)["native"] = self._translate(training.Format(self.fp8_format.name))
+        native = self._translate(training.Format(self.fp8_format.name))
+        vars(self)["native"] = replace(native, fp8_attention=self.fp8_dpa)
 
     def __setattr__(self, name: str, value: object) -> None:
         before = dict(vars(self))

@@ -21,6 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from te_rtc.interop import torch_private
 from te_rtc.ops.attention.problem import MAX_DIM
 from te_rtc.torch import functional
+from te_rtc.torch.convert.fp8_attention import in_fp8, recipe_within, warn_of_16_bits
 from te_rtc.torch.convert.hf.eager import eager_function
 from te_rtc.torch.convert.hf.masks import Visibility, compact_mask, tagged_mask, visibility_of
 from te_rtc.torch.parameters import result_dtype
@@ -166,10 +167,15 @@ def _fused(
         if options is None and _is_eager(module) and _has_kernels(dtype, dim, dropout):
             options = {"bias": _in_float32_or(dtype, _additive(mask, query))}  # stores no scores
     if options is None:
+        if query.shape[-2] > 1:  # decoding is never in FP8
+            warn_of_16_bits(
+                recipe_within(module), "its dtype, mask or options need the model's own"
+            )
         settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
         return _theirs(module, query, key, value, mask, **settings, **others)
     options |= {"scale": scaling, "dropout": dropout, "softcap": others.get("softcap")}
     options["sinks"] = _in_float32_or(dtype, others.get("s_aux"))
+    options["fp8"] = in_fp8(recipe_within(module), dim, options)
     inputs = [x.transpose(1, 2).to(dtype) for x in (query, key, value)]
     if "cu_seqlens_q" not in options:
         return functional.attention(*inputs, **options), None

@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from te_rtc.interop import torch_private
 from te_rtc.interop.torch_private import children, is_intercepted
+from te_rtc.torch.convert.fp8_attention import in_fp8
 from te_rtc.torch.convert.hf import attention
 from te_rtc.torch.convert.hf.families import Family, JoinParts
 from te_rtc.torch.convert.hf.probe import CACHE_NAMES, Reading
@@ -91,7 +92,9 @@ class FusedBlock(Disguised):
         if (masking := _masking(fusion, call, dtype, dropout)) is not None:
             settings = torch_settings(dropout, x, draws=rate > 0)  # one state serves all three
             scale, softcap = map(fusion.reading.options.get, ("scaling", "softcap"))
-            core = Attention(scale, softcap=softcap, **masking, **settings)
+            recipe, asked = parts[family.qkv[0]].recipe, {"softcap": softcap, "dropout": dropout}
+            fp8 = in_fp8(recipe, fusion.reading.head_size, asked)
+            core = Attention(scale, softcap=softcap, fp8=fp8, **masking, **settings)
             return _whole(x, before, core, self._after(fusion, joins, core.rng_state), dtype)
 
         q, k, v = _heads(_before_attention(x, before, dtype), fusion.reading)

@@ -8,6 +8,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from te_rtc.interop.torch_private import forward_hooks
+from te_rtc.torch.convert import fp8_attention
 from te_rtc.torch.convert.bytecode import uses_in_forward
 from te_rtc.torch.convert.hf import attention, eager
 from te_rtc.torch.convert.hf.block import FusedBlock, Fusion
@@ -20,6 +21,7 @@ from te_rtc.torch.convert.lora import without_adapters
 from te_rtc.torch.convert.plan import Plan
 from te_rtc.torch.convert.replacements import Fp8Linear
 from te_rtc.torch.convert.report import Conversion
+from te_rtc.training.recipes import has_fp8_attention
 
 
 def refusal_to_drop_logits(plan: Plan) -> str | None:
@@ -103,9 +105,23 @@ def _switch_attention(plan: Plan, report: Conversion) -> None:
                 reason = _reason_to_keep_attention(layer)
                 outcomes = report.unfused if reason else report.fused
                 outcomes[plan.names[layer]] = reason or "attention, when it runs in 16 bits"
+                if has_fp8_attention(fp8_attention.recipe_within(layer)):
+                    report.attention[plan.names[layer]] = _fp8_outcome(layer, reason)
         for model in _language_models(plan) if is_known and layers else ():
             if model.config is config and show_labels not in forward_hooks(model):
                 model.register_forward_pre_hook(show_labels, with_kwargs=True)
+
+
+def _fp8_outcome(layer: nn.Module, reason_to_keep: str | None) -> str:
+    if reason_to_keep:
+        return f"not in FP8, because {reason_to_keep}"
+    rates = (getattr(layer, name, 0) for name in ("attention_dropout", "attn_dropout", "dropout"))
+    return fp8_attention.outcome(
+        getattr(layer, "head_dim", 0),
+        max(getattr(rate, "p", rate) or 0 for rate in rates),
+        sinks=getattr(layer, "sinks", None),
+        softcap=getattr(layer, "attn_logit_softcapping", None) or None,
+    )
 
 
 def _calls_interface(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from te_rtc.transformer_engine.pytorch.attention.context_parallel import (
     attend_across,
     checked_group,
 )
+from te_rtc.transformer_engine.pytorch.blocks import innermost, is_recomputing
 from te_rtc.transformer_engine.pytorch.module.base import Leaf
 from te_rtc.transformer_engine.pytorch.parallel import OPTIONS, TensorParallel
 
@@ -73,6 +74,13 @@ class DotProductAttention(Leaf, tet.DotProductAttention):
     @property
     def cp_group(self) -> Any:
         return self._tp.cp_group
+
+    def _in_fp8(self) -> bool:
+        """By autocast's recipe. A recomputation repeats the last forward pass, as the GEMMs do."""
+        block = innermost()
+        if (block.binds_recomputation or not is_recomputing()) and block.recipe is not self._recipe:
+            self._recipe = block.recipe
+        return super()._in_fp8()
 
     def attend(self, *args: Any, **options: Any) -> Tensor:
         """Each process has heads of its own, so its dropout should differ from the others'."""
