@@ -33,6 +33,7 @@ def test_selection():
     others += 2 * 4 + 1  # cross entropy
     others += 3  # AdamW
     attention += 8 + 8 + 3 + 1  # sinks, softcapping and decoding
+    attention += 8 + 1  # FP8
     others += 7 * 2 + 2  # the casts and GEMMs of row scales and NVFP4
     others += 12  # whole steps
     others += 6 * 3  # grouped GEMMs
