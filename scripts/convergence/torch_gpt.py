@@ -69,13 +69,13 @@ def train(run: str, size: Size, device: str) -> float:
     """The held-out loss at the end. `run` is BASELINE, or the name of a recipe."""
     torch.manual_seed(0)
     model = Gpt(size).to(device)
-    recipe, fp8_attention, _ = run.partition(WITH_ATTENTION)
-    for layer in [m for m in model.modules() if isinstance(m, Attention) and fp8_attention]:
-        layer.core = tet.DotProductAttention(
-            size.heads, size.width // size.heads, qkv_format="bshd"
-        )
     if run != BASELINE:
-        tet.convert(model, recipe=getattr(tet, recipe)(fp8_attention=bool(fp8_attention)))
+        name, suffix, _ = run.partition(WITH_ATTENTION)
+        recipe = getattr(tet, name)(fp8_attention=bool(suffix))
+        for layer in [m for m in model.modules() if isinstance(m, Attention) and suffix]:
+            dim = size.width // size.heads
+            layer.core = tet.DotProductAttention(size.heads, dim, qkv_format="bshd", recipe=recipe)
+        tet.convert(model, recipe=recipe)
     batches, held_out = (torch.tensor(x, device=device).long() for x in corpus.batches(size))
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     for step, batch in enumerate(batches):

@@ -160,6 +160,15 @@ def test_it_covers_attentions_options_and_split_keys(planned, launched, monkeypa
     assert not launched - planned(*options.split(), tokens=())
 
 
+def test_it_covers_fp8_attention(planned, launched):
+    q = torch.randn(2, 30, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+    tet.functional.attention(q, q, q, fp8=True).backward(torch.ones_like(q))
+    options = "--hidden 128 --heads 2 --arch 80,90 --recipe none --fp8-attention"
+    needed = {each for each in launched if "attention" in each[0].name}
+    assert "attention_fp8_sm90_backward" in {kernel.name for kernel, _ in needed}
+    assert not needed - planned(*options.split(), tokens=())
+
+
 def test_rows_from_1_to_2048_need_nothing_more(planned):
     def calls():
         for rows in range(1, 2049):

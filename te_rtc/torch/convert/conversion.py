@@ -82,7 +82,7 @@ def convert(
     if hugging_face:
         hugging_face.convert_models(plan, report, logits)
     if has_fp8_attention(recipe):
-        _report_attention(plan, recipe, report)
+        _report_attention(plan, report)
     _watch_bypasses(plan, report)
     _warn_of_other_recipes(plan, recipe)
 
@@ -130,13 +130,13 @@ def _change_recipes(plan: Plan, recipe: Recipe | None, report: Conversion) -> No
                     report.converted[name] = "fused gated MLP"
 
 
-def _report_attention(plan: Plan, recipe: Recipe | None, report: Conversion) -> None:
+def _report_attention(plan: Plan, report: Conversion) -> None:
     """Besides that of Hugging Face's layers, which is there already."""
     for module, name in plan.names.items():
         if isinstance(module, Fp8MultiheadAttention) and has_fp8_attention(module.recipe):
             report.attention[name] = fp8_attention.outcome(module.head_dim, module.dropout)
-        elif isinstance(module, FollowsRecipe) and module not in plan.skipped:
-            module.recipe, report.attention[name] = recipe, "in FP8"
+        elif isinstance(module, FollowsRecipe):
+            report.attention[name] = "te_rtc's own layer, whose recipe convert does not change"
     if not report.attention:
         warnings.warn(
             "the recipe has fp8_attention, but convert found no attention layer that it knows; "

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import te_rtc.torch as tet
 from te_rtc.torch import functional
 from te_rtc.torch.convert.hf import masks
 from tests.stand_in_driver import cuda  # noqa: F401
@@ -28,6 +29,16 @@ def test_a_padded_block_launches_what_planning_afresh_gives(kind, logits, gpu): 
         inputs["position_embeddings"] = (like(1, MARK, 16).detach(),) * 2
     block = model.transformer.h[0] if kind == "gpt2" else model.model.layers[0]
     assert_reused(gpu, assert_as_afresh(gpu, lambda: block(like(3, MARK, 64), **inputs), COUNTS))
+
+
+def test_so_does_fp8_attention_with_its_rope(gpu):  # noqa: F811
+    model = tiny("qwen3", hidden_size=64, head_dim=64, num_hidden_layers=1).train()
+    tet.convert(model, tet.Float8CurrentScaling(fp8_attention=True))
+    block, tables = model.model.layers[0], (like(1, MARK, 64).detach(),) * 2
+    served = assert_as_afresh(
+        gpu, lambda: block(like(3, MARK, 64), position_embeddings=tables), COUNTS
+    )
+    assert_reused(gpu, served)
 
 
 @pytest.mark.parametrize("logits", [True, False])
