@@ -303,5 +303,5 @@ SAMPLES = {
     "attention split keys": Call(DECODING).launch,
     "attention unaligned": _attention(UNALIGNED),
     "fp8 attention": _fp8_attention(queries=(300, 300), keys=(700, 700), causal="bottom_right"),
-    "fp8 attention ragged": _fp8_attention(layout="thd", padding="gaps", dlse=True),
+    "fp8 attention ragged": _fp8_attention(layout="thd", padding="gaps", deterministic=True),
 }

@@ -21,9 +21,9 @@ __global__ void __launch_bounds__(2 * kSide, 2)
   const Work work = Scheduler<Cfg, false>(args.schedule).work(blockIdx.x);
   if (work.tile < 0) return;
   const int warp = threadIdx.x / kWarpSize, query = work.tile * kSide + warp * kFragmentRows;
-  const auto& pieces = args.scratch.dq.of(work.queries, work.head, work.tile)->pieces[warp];
+  const auto& shares = args.scratch.dq.of(work.queries, work.head, work.tile)->shares[warp / 4];
   const float scale = *args.scratch.dq_scales.of(work.queries, work.head, work.tile);
-  Fragment<kSide> dq = joined(pieces[0].load(), pieces[1].load());
+  Fragment<kSide> dq = joined(shares[0][warp % 4].load(), shares[1][warp % 4].load());
   rotate_back(dq);
   store_rows<Cfg::kDim>(args.dq.rows(work.sequence, work.queries, work.head, query), 0, dq,
                         {scale, scale});

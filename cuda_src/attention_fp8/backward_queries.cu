@@ -47,11 +47,12 @@ __global__ void __launch_bounds__(kCastThreads, 2)
   for (int tile = threadIdx.x; tile * kSide < work.keys.length; tile += kCastThreads) {
     v_scale = fmaxf(v_scale, *args.v_scales.of(work.keys, work.head / args.group, tile));
   }
-  auto* const sums = reinterpret_cast<Vector*>(&own(args.scratch.dq));
+  QueryGradient& dq = own(args.scratch.dq);
   TE_UNROLL
-  for (int i = 0; i < sizeof(QueryGradient) / sizeof(Vector); i += kCastThreads) {
-    sums[i + threadIdx.x] = {};
+  for (int i = 0; i < int{sizeof(dq.shares)} / kVectorBytes; i += kCastThreads) {
+    reinterpret_cast<Vector*>(dq.shares)[i + threadIdx.x] = {};
   }
+  if (threadIdx.x == 0) Vector{}.store(dq.added);
 
   // delta is of the do that the matmuls see, so that its rounding cancels in dp - delta. Until the
   // end, all is in units of do's scale.

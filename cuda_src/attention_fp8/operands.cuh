@@ -27,9 +27,13 @@ struct alignas(kVectorBytes) QueryStatistics {
   float of_scores, of_dp, of_dv, of_dk;
 };
 
-// dq in float32, to which every tile of keys adds its share.
+// 64 queries by 64 channels of dq: a piece for each warp of a consumer.
+using Share = Piece<4>[4];
+
+// dq in float32, to which every tile of keys adds its shares.
 struct QueryGradient {
-  Piece<4> pieces[kSide / kFragmentRows][kSide / kPieceCols];
+  Share shares[2][2];  // by halves of the queries, and of the channels
+  int added[2][2];     // for a deterministic sum: how many tiles of keys have added to each
 };
 
 TE_DEVICE Fragment<kSide> joined(const Fragment<kSide / 2>& left,

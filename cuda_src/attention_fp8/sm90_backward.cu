@@ -24,19 +24,30 @@ struct Fp8BackwardArgs {
   int group;  // heads of queries for each head of keys
 };
 
-// A block's shared memory, and what its two roles do with it.
+// A block's shared memory, and what its roles do with it.
 template <class Cfg>
 class Fp8Backward {
   using Args = Fp8BackwardArgs<Cfg>;
-  static constexpr int kQueries = kSide / 2, kWarps = 8, kStages = 2;
+  static constexpr int kQueries = kSide / 2, kConsumers = 2, kWarps = 8, kStages = 2;
   using Sums = Fragment<kQueries>;
   using Operand = RegisterTile<e5m2, kQueries>;
 
  public:
   TE_DEVICE void init() {
-    key_ring_.init(1, kWarps);
+    key_ring_.init(1, kWarps + kConsumers);
     query_ring_.init(1, kWarps);
     ds_ring_.init(kWarps, kWarps);
+    for (auto& ring : share_rings_) ring.init(kWarps / kConsumers, 1);
+  }
+
+  // The warps of the first warpgroup: the producer's, and an adder for each consumer.
+  TE_DEVICE void support(const Args& args) {
+    const int thread = ptx::uniform(threadIdx.x);
+    if (const int warp = thread / kWarpSize; warp > 0 && warp <= kConsumers) {
+      add_shares(args, warp - 1);
+    } else if (thread == 0 && ptx::elect_one()) {
+      produce(args);
+    }
   }
 
   TE_DEVICE void produce(const Args& args) {
@@ -54,10 +65,46 @@ class Fp8Backward {
         const int stage = query_ring_.stage(use);
         query_ring_.await_empty(use);
         u64* const full = query_ring_.expect(use, sizeof(QueryTiles) + sizeof(QueryStatistics));
-        ptx::tma_load_run(queries_ + stage, scratch.queries.data + walk.index(), sizeof(QueryTiles),
-                          full);
-        ptx::tma_load_run(statistics_ + stage, scratch.statistics.data + walk.index(),
+        ptx::tma_load_run(queries_ + stage, scratch.queries.data + walk.index(args),
+                          sizeof(QueryTiles), full);
+        ptx::tma_load_run(statistics_ + stage, scratch.statistics.data + walk.index(args),
                           sizeof(QueryStatistics), full);
+      }
+    }
+  }
+
+  // Follows a consumer through its steps, and has TMA add each of its shares of dq. A deterministic
+  // sum takes them in the order of the keys.
+  TE_DEVICE void add_shares(const Args& args, int group) {
+    Ring<1>& ring = share_rings_[group];
+    for (u32 key_use = 0, step = 0;; ++key_use) {
+      key_ring_.await_full(key_use);
+      const Work work = read_work(work_);
+      if (work.tile < 0) return;
+      key_ring_.release(key_use);
+      const Mask mask(args.window, work);
+      for (Walk walk(args, work); walk.left; ++step) {
+        QueryGradient& dq = args.scratch.dq.data[walk.index(args)];
+        int* const added = &dq.added[step % 2][group];
+        const int rank = work.tile - mask.keys_seen<kSide>(walk.tile * kSide, kSide).first;
+        if (ptx::elect_one()) {
+          if constexpr (Cfg::kDeterministic) {
+            await_rank(added, rank);
+            ptx::fence_async_proxy_global();
+          }
+          ring.await_full(step);
+          ptx::tma_add_run(dq.shares[step % 2][group][0].run[0][0], shares_[group][0].run[0][0],
+                           sizeof(Share));
+          ptx::tma_store_commit();
+          ptx::tma_store_await_read();
+        }
+        ring.release(step);
+        if (Cfg::kDeterministic && ptx::elect_one()) {
+          ptx::tma_store_await();
+          ptx::fence_async_proxy_global();
+          ptx::store_release(added, rank + 1);
+        }
+        if (step % 2) walk.advance(args);
       }
     }
   }
@@ -68,27 +115,25 @@ class Fp8Backward {
     for (u32 key_use = 0, step = 0;; ++key_use) {
       key_ring_.await_full(key_use);
       const Work work = read_work(work_);
-      if (work.tile < 0) break;
+      if (work.tile < 0) return;
       Keys keys{warp, work.tile * kSide + warp * kFragmentRows,
                 *args.k_scales.of(work.keys, work.head, work.tile),
                 *args.v_scales.of(work.keys, work.head, work.tile)};
       Walk walk(args, work);
       if (walk.left) {
         query_ring_.await_full(step / 2);
-        take_step<false>(args, keys, step++, walk.tile, nullptr);
-        const auto sums = [&] { return args.scratch.dq.data + walk.index(); };
+        take_step<false>(args, keys, step++, walk.tile);
         for (int left = 2 * walk.left - 1; left > 0; --left) {
-          QueryGradient* const late = sums();
           if (step % 2 == 0) {
             walk.advance(args);
             query_ring_.await_full(step / 2);
           }
-          take_step<true>(args, keys, step++, walk.tile, late);
+          take_step<true>(args, keys, step++, walk.tile);
         }
         Sums dq;
         start_dq(dq, keys, step - 1);
         await_matmuls<0>(dq);
-        add_dq(dq, keys, step - 1, *sums());
+        share_dq(dq, keys, step - 1);
       }
       const Work done = read_work(work_);
       key_ring_.release(key_use);
@@ -100,28 +145,28 @@ class Fp8Backward {
       rotate_back(dk);
       store_rows<Cfg::kDim>(rows_of(args.dk), 0, dk, {1, 1});
     }
-    ptx::tma_store_await_read();
   }
 
  private:
-  // The tiles of queries that a tile of keys meets: head by head of its group, from last to first.
+  // The tiles of queries that a tile of keys meets, from the last to the first, and each in every
+  // head of the group. So the tiles of keys before it reach each one no later than it does.
   struct Walk {
-    Tiles tiles;
-    int tile, left, head_start;
+    int tile, left, head = 0, start;
 
-    TE_DEVICE Walk(const Args& args, const Work& work)
-        : tiles(Mask(args.window, work).queries_seeing<kSide>(work.tile * kSide, kSide)),
-          tile(tiles.last()),
-          left(tiles.count * args.group),
-          head_start(work.head * args.group * args.scratch.dq.slots + work.queries.slot) {}
+    TE_DEVICE Walk(const Args& args, const Work& work) {
+      const Tiles tiles = Mask(args.window, work).queries_seeing<kSide>(work.tile * kSide, kSide);
+      tile = tiles.last();
+      left = tiles.count * args.group;
+      start = work.head * args.group * args.scratch.dq.slots + work.queries.slot;
+    }
 
-    TE_DEVICE int index() const { return head_start + tile; }
+    TE_DEVICE int index(const Args& args) const {
+      return start + head * args.scratch.dq.slots + tile;
+    }
 
     TE_DEVICE void advance(const Args& args) {
       --left;
-      if (tile-- > tiles.first) return;
-      tile = tiles.last();
-      head_start += args.scratch.dq.slots;
+      if (++head == args.group) head = 0, --tile;
     }
   };
 
@@ -134,9 +179,9 @@ class Fp8Backward {
     TE_DEVICE int group() const { return u32(warp) / 4; }
   };
 
-  // With kHasLate it also computes the last step's share of dq, and adds that to `late`.
+  // With kHasLate it also computes the last step's share of dq.
   template <bool kHasLate>
-  TE_DEVICE void take_step(const Args& args, Keys& keys, u32 step, int tile, QueryGradient* late) {
+  TE_DEVICE void take_step(const Args& args, Keys& keys, u32 step, int tile) {
     const int half = step % 2, first = half * kQueries, stage = query_ring_.stage(step / 2);
     const QueryTiles& queries = queries_[stage];
     const QueryStatistics& statistics = statistics_[stage];
@@ -180,7 +225,7 @@ class Fp8Backward {
     start_matmul<kQueries, false>(x, ds, side(queries.q_transposed, 1));
     if constexpr (kHasLate) {
       await_matmuls<1>(y);
-      add_dq(y, keys, step - 1, *late);
+      share_dq(y, keys, step - 1);
     }
     await_matmuls<0>(x, ds);
     if (half) query_ring_.release(step / 2);
@@ -222,28 +267,24 @@ class Fp8Backward {
                                along(keys_.k_transposed, keys.group() * kPieceCols));
   }
 
-  // TMA adds it, from a buffer of the warp's own.
-  TE_DEVICE void add_dq(const Sums& dq, const Keys& keys, u32 step, QueryGradient& sums) {
-    ptx::tma_store_await_read();
-    ds_ring_.release(step);  // which also makes the warp wait for the lane that had the buffer
-    Piece<4>& buffer = shares_[keys.warp];
-    Piece<4>& piece = sums.pieces[step % 2 * 4 + keys.warp % 4][keys.group()];
-    buffer.store({dq * keys.k_scale});
+  TE_DEVICE void share_dq(const Sums& dq, const Keys& keys, u32 step) {
+    Ring<1>& ring = share_rings_[keys.group()];
+    ds_ring_.release(step);
+    ring.await_empty(step);
+    shares_[keys.group()][keys.warp % 4].store({dq * keys.k_scale});
     ptx::fence_async_proxy();
-    ptx::sync_warp();
-    if (!ptx::elect_one()) return;
-    ptx::tma_add_run(piece.run[0][0], buffer.run[0][0], sizeof(buffer));
-    ptx::tma_store_commit();
+    ring.fill(step);
   }
 
   KeyTiles keys_;
   QueryTiles queries_[kStages];
   SharedTile<e5m2, kQueries, kSide> ds_[2];
-  Piece<4> shares_[kWarps];
+  Share shares_[kConsumers];
   QueryStatistics statistics_[kStages];
   Ring<1, Reader::kThread> key_ring_;
   Ring<kStages, Reader::kThread> query_ring_;
   Ring<2> ds_ring_;
+  Ring<1> share_rings_[kConsumers];  // from each consumer to its adder
   Work work_;  // comes with the keys. The steps have no registers to keep it in.
 };
 
@@ -252,8 +293,8 @@ __global__ void __launch_bounds__(Cfg::kThreads, 1)
     attention_fp8_sm90_backward(const __grid_constant__ Fp8BackwardArgs<Cfg> args) {
   static_assert(sizeof(Fp8Backward<Cfg>) <= Cfg::kSharedBytes);
   auto& block = *static_cast<Fp8Backward<Cfg>*>(ptx::shared_memory());
-  specialize<Cfg>([&] { block.init(); }, [&] { block.produce(args); },
-                  [&](int) { block.consume(args); });
+  specialize_warpgroups<Cfg>([&] { block.init(); }, [&] { block.support(args); },
+                             [&](int) { block.consume(args); });
 }
 
 }  // namespace te

@@ -19,4 +19,4 @@ def launch(call, put):
     results = attention.forward()
     if (dlse := call.values.get("dlse")) is not None:
         dlse = put(dlse[0] if "t" in call.q_axes else dlse.swapaxes(1, 2))
-    return *results, attention.backward(do, results, dlse)
+    return *results, attention.backward(do, results, dlse, call.case.deterministic)

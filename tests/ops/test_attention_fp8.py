@@ -32,6 +32,7 @@ CASES = {
         keys=(270, 20, 50, 0),
         causal="bottom_right",
         window=(100, 0),
+        deterministic=True,
         dlse=True,
     ),
     "packed": replace(WHOLE, layout="sbh3d", padding="tail", queries=(129, 5), keys=(129, 5)),
@@ -45,7 +46,7 @@ LONG = {
 
 
 def run(call, backend):
-    with summed_in_any_order("dq"):
+    with summed_in_any_order(*[] if call.case.deterministic else ["dq"]):
         return call.fetched(backend, *launch(call, backend.put))
 
 
@@ -94,7 +95,7 @@ def test_both_passes(kernel_backend, name):
 
 
 def test_other_gpus_cast_alike_and_widen():
-    case = replace(CASES["ragged"], dims=(64, 64), dlse=False)
+    case = replace(CASES["ragged"], dims=(64, 64), dlse=False, deterministic=False)
     check(emulated(80), case)
     assert_cast_as_the_reference(emulated(80), case)
 
@@ -240,6 +241,14 @@ def test_no_tokens_or_all_zeros_give_zeros(kernel_backend, queries, keys):
     q, k = np.zeros((1, queries, 1, 128)), np.zeros((1, keys, 1, 128))
     for result, like in zip(attend(kernel_backend, q, k, k, q), (q, q, k, k), strict=True):
         np.testing.assert_array_equal(result, like)
+
+
+@pytest.mark.gpu
+def test_a_deterministic_pass_gives_the_same_bits(main_loop):
+    call = Call(replace(LONG["long"], deterministic=True))
+    first, second = (run(call, main_loop) for _ in range(2))
+    for name, result in first.items():
+        assert_same(result, second[name])
 
 
 @pytest.mark.gpu

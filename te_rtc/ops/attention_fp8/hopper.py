@@ -52,6 +52,7 @@ class QueriesConfig(ShapeConfig):
 @dataclass(frozen=True)
 class LoopConfig(ShapeConfig):
     shared_bytes: int
+    deterministic: bool = False
     threads: int = _THREADS
     registers: int = 240
 
@@ -88,7 +89,7 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
     buffers = (  # BackwardScratch of operands.cuh
         Buffer((*q.scales.shape, 4 * TILE_BYTES), uint8, name="query_tiles"),
         Buffer((*q.scales.shape, _STATISTICS_WORDS), float32, name="statistics"),
-        Buffer((*q.scales.shape, SIDE * SIDE), float32, name="dq_sums"),
+        Buffer((*q.scales.shape, SIDE * SIDE + 4), float32, name="dq_sums"),
         Buffer(q.scales.shape, float32, name="dq_scales"),
         Buffer((*k.scales.shape, 3 * TILE_BYTES), uint8, name="key_tiles"),
     )
@@ -130,7 +131,7 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
     )
     plan += launch(
         "sm90_backward",
-        LoopConfig(*shape, _BACKWARD_BYTES),
+        LoopConfig(*shape, _BACKWARD_BYTES, gradients.deterministic),
         min(key_tiles, gpu.sms),
         _THREADS,
         _BACKWARD_BYTES,

@@ -163,11 +163,12 @@ class Fp8AttentionBackward(_Fp8Attention, Operator[BackwardArgs, Fp8Gradients]):
     def plan(self, gpu: Gpu, args: BackwardArgs[Buffer], out: Fp8Gradients[Buffer]) -> Plan:
         layout, problem = self._layout, self._problem(args.heads, args.lengths)
         plain = _plain(args, problem.inputs)
-        if self.deterministic or not gpu.has(Feature.WARPGROUP_MMA):
+        if not gpu.has(Feature.WARPGROUP_MMA):
             return self._widening(problem, args.heads) + self._backward.plan(gpu, plain, _all(out))
         problem = replace(problem, o=layout.o.heads(args.results.o), outputs=plain.outputs)
         dq, dk, dv = layout.heads(*out)
-        gradients = Gradients(layout.o.heads(args.do), args.dlse, dq, dk, dv, _all(out), False)
+        do = layout.o.heads(args.do)
+        gradients = Gradients(do, args.dlse, dq, dk, dv, _all(out), self.deterministic)
         return hopper.plan_backward(gpu, problem, sides.sides_of(layout, args.heads), gradients)
 
     def sharding_rules(
