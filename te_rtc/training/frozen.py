@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from te_rtc.core.formats import NVFP4, Block, Current, Quantizer, Rowwise, format_of
+from te_rtc.core.formats import NVFP4, Block, Current, QuantFormat, Quantizer, Rowwise, format_of
 from te_rtc.core.quantizers import Array, Quantized
 from te_rtc.core.spec import Shape
 from te_rtc.interop.autodiff import Value, array_of
@@ -17,6 +17,10 @@ STORAGES: dict[str, Quantizer] = {
     "row": Rowwise()._keeping_nonfinite(),
     "nvfp4": NVFP4()._keeping_nonfinite(),
 }
+
+
+def format_of_storage(storage: str) -> QuantFormat:
+    return format_of("storage", STORAGES[storage])
 
 
 class Frozen(NamedTuple):
@@ -34,7 +38,7 @@ class Frozen(NamedTuple):
 
 def shape_of(data: Shape, storage: str | None) -> Shape:
     """Of the values, of which a byte may hold two."""
-    packing = format_of("storage", STORAGES[storage]).packing if storage else 1
+    packing = format_of_storage(storage).packing if storage else 1
     return (*data[:-1], data[-1] * packing) if packing > 1 else data
 
 
@@ -46,7 +50,7 @@ def fp8_storage_for(recipe: Recipe | None) -> str:
 
 def is_ready(storage: str, recipe: Recipe, along_rows: bool) -> bool:
     """Whether a GEMM of the recipe that sums `along_rows`, or else down columns, can take it."""
-    own = format_of("storage", STORAGES[storage]).gemm_mode
+    own = format_of_storage(storage).gemm_mode
     wanted = format_of("recipe", recipe.plain_quantizer("weight", "rowwise")).gemm_mode
     if own is None or wanted is None:
         return own is wanted

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_rtc.core.dtypes import DType, as_dtype, e2m1, e4m3
-from te_rtc.core.formats import Quantizer, format_of
+from te_rtc.core.dtypes import DType, as_dtype, e2m1
+from te_rtc.core.formats import QuantFormat, format_of
 from te_rtc.interop.autodiff import Value
 from te_rtc.interop.torch import KIND, memory_of
 from te_rtc.torch.inspection import statistics
@@ -19,7 +19,7 @@ from te_rtc.torch.structure import flatten, unflatten
 from te_rtc.trace.evaluator import Evaluator
 from te_rtc.trace.program import Rule
 from te_rtc.training import Float8BlockScaling, Recipe, trials
-from te_rtc.training.frozen import STORAGES
+from te_rtc.training.frozen import format_of_storage
 from te_rtc.training.recipes import Role
 from te_rtc.training.trials import Products, Trial
 
@@ -77,15 +77,22 @@ def _layers(trial: Trial, evaluator: Evaluator) -> list[Layer]:
         blocks = Float8BlockScaling()
         is_mended = recipe != blocks and not _suffers(attempt(blocks)[0], blocks)
         advice = "block scales" if is_mended else "skip"
-    layers = []
-    for index, (start, end) in enumerate(_spans(trial)):
-        share, (x, weight, dy) = (end - start) / _spans(trial)[-1][1], operands[index]
-        stored = _stored_dtype(trial, index)
-        is_lost = stored and weight.flushed > _TOLERANCE * statistics.rounding_error(stored)
-        own: Advice | None = "skip when loading" if is_lost else advice
+    layers, widths = [], [end - start for start, end in _spans(trial)]
+    for index, (x, weight, dy) in enumerate(operands):
+        share = widths[index] / sum(widths)
         times = time * share, exact_time * share
+        own = "skip when loading" if _is_lost(trial, index, weight) else advice
         layers.append(Layer("", recipe, errors[index], x, weight, dy, *times, own))
     return layers
+
+
+def _is_lost(trial: Trial, part: int, weight: Operand) -> bool:
+    """Whether outliers flushed a weight's values as it was stored. Pruning also leaves zeros."""
+    if not (storage := _storage(trial, part)) or weight.peak < statistics.EXTREME:
+        return False
+    return weight.flushed > _TOLERANCE * statistics.rounding_error(
+        _dtype(format_of_storage(storage))
+    )
 
 
 def _spans(trial: Trial) -> list[tuple[int, int]]:
@@ -137,19 +144,21 @@ def _operands(
     of_x = of_cast("input", x, rounded_x)
     for index, span in enumerate(starmap(slice, spans)):
         rows = (w[span], rounded_w[span]) if len(spans) > 1 else (w, rounded_w)
-        is_stored = _stored_dtype(trial, index)
+        is_stored = _storage(trial, index)
         of_w = statistics.of_stored(*rows) if is_stored else of_cast("weight", *rows)
         yield of_x, of_w, of_cast("gradient", dy[0][..., span], dy[1][..., span]) if dy else None
 
 
 def _cast_dtype(recipe: Recipe, role: Role) -> DType:
-    return _packed_dtype(recipe.quantizer("weight", "rowwise")) or as_dtype(recipe.dtype(role))
+    of_weights = format_of("recipe", recipe.quantizer("weight", "rowwise"))
+    return _dtype(of_weights) if of_weights.packing > 1 else as_dtype(recipe.dtype(role))
 
 
-def _stored_dtype(trial: Trial, part: int) -> DType | None:
-    frozen = trial.layer.frozen and trial.layer.frozen[part]
-    return _packed_dtype(STORAGES[frozen.storage]) or e4m3 if frozen else None
+def _dtype(fmt: QuantFormat) -> DType:
+    """Of one value."""
+    return e2m1 if fmt.packing > 1 else fmt.dtype
 
 
-def _packed_dtype(how: Quantizer) -> DType | None:
-    return e2m1 if format_of("how", how).packing > 1 else None
+def _storage(trial: Trial, part: int) -> str | None:
+    frozen = trial.layer.frozen[part] if trial.layer.frozen else None
+    return frozen.storage if frozen else None

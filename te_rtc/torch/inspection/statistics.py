@@ -11,6 +11,9 @@ from te_rtc.core.dtypes import DType
 
 _MANTISSA_BITS = {dtypes.e4m3: 3, dtypes.e5m2: 2, dtypes.e2m1: 1}
 _SAMPLE = 1 << 20  # values, for a median
+# Of an operand's peak. Normal values stay under 10. Trained weights and gated activations reach
+# some hundreds, which FP8 still holds.
+OUTLYING, EXTREME = 50, 1000
 
 
 class Operand(NamedTuple):
@@ -45,7 +48,9 @@ def of_cast(values: Tensor, rounded: Tensor, dtype: DType | None) -> Operand:
 def of_stored(values: Tensor, rounded: Tensor) -> Operand:
     """Of a weight whose original is gone. Its zeros are taken for values that were flushed."""
     flushed = 1 - int(rounded.count_nonzero()) / rounded.numel()
-    return Operand(0.0, flushed, _peak(values, _sample(values)))
+    # With nearly all values gone, the median of the rest would be an outlier itself.
+    sample = _sample(values)
+    return Operand(0.0, flushed, _peak(values, sample if flushed > 0.99 else sample[sample != 0]))
 
 
 def error(result: Tensor, exact: Tensor) -> float:

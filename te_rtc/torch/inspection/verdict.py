@@ -7,11 +7,8 @@ from typing import Any, get_args
 
 from te_rtc.torch.inspection.places import Place
 from te_rtc.torch.inspection.report import Advice, Errors, Inspection, Layer
-from te_rtc.torch.inspection.statistics import Operand
+from te_rtc.torch.inspection.statistics import EXTREME, OUTLYING, Operand
 
-# The largest magnitude over the median one. Normal values stay under 10. Trained weights and gated
-# activations reach some hundreds, which FP8 still holds.
-_OUTLYING, _EXTREME = 50, 1000
 _MILDEST_FIRST = None, *get_args(Advice)
 _RECIPES = {"block scales": "tet.Float8BlockScaling()", "skip": "None"}
 _NAMED = 5  # of the layers in a note
@@ -76,9 +73,9 @@ def _largest(figures: Iterable[float | None]) -> Any:
 def _origin(layers: list[Layer]) -> tuple[Layer | None, str]:
     """Outliers spread forward, from a weight or an input to the inputs of later layers."""
     weight = max(layers, key=lambda layer: layer.w.peak)
-    inputs = [layer for layer in layers if layer.x.peak >= _EXTREME]
+    inputs = [layer for layer in layers if layer.x.peak >= EXTREME]
     harmed = [layer for layer in inputs if layer.advice]
-    if weight.w.peak >= (_EXTREME if harmed else _OUTLYING):
+    if weight.w.peak >= (EXTREME if harmed else OUTLYING):
         layer, operand, peak = weight, "weight", weight.w.peak
     elif inputs:
         layer = (harmed or inputs)[0]

@@ -117,3 +117,12 @@ def test_a_run_under_delayed_scaling_goes_on_unchanged():
 
     inspected = two_steps(lambda model: tet.inspect(model, batch(form="left")))
     assert all(map(torch.equal, inspected, two_steps(lambda model: None)))
+
+
+def test_zeros_that_no_outlier_caused_are_not_blamed_on_the_storage():
+    model = tiny("llama", num_hidden_layers=1).requires_grad_(False)
+    model.model.layers[0].mlp.up_proj.weight[:, 16:] = 0
+    tet.convert(model, tet.NVFP4BlockScaling(), frozen="fp8")
+    report = tet.inspect(model, batch())
+    assert by_name(report)["model.layers.0.mlp.up_proj"].w.flushed > 0.66
+    assert not report.skip
