@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from te_rtc.core.dtypes import e2m1, e4m3
-from te_rtc.core.formats.e2m1 import BLOCK
+from te_rtc.core.formats.scale_layout import WHOLE_LINE
 from te_rtc.core.quantizers import Quantized
 from te_rtc.core.spec import Shape
 from te_rtc.interop.abstract import Trace
 from te_rtc.ops.cast.dequantize import dequantize
 from te_rtc.ops.cast.quantize import quantize
 from te_rtc.torch.frozen.rounding import E2M1_GRID, E4M3_GRID, crowds_around, rounded_at_random
-from te_rtc.training.frozen import STORAGES, shape_of
+from te_rtc.training.frozen import STORAGES, format_of_storage, shape_of
 
-_SQUARE = 128  # the side of a block
+_SAMPLE_ROWS = 128
 
 
 class Parts(NamedTuple):
@@ -39,7 +39,7 @@ class Parts(NamedTuple):
         working = values.cuda() if values.is_cpu and torch.cuda.is_available() else values
         parts = _kept(quantize(working := working.contiguous(), how), storage)
         if parts._would_lose_an_update(working):
-            if storage == "nvfp4":
+            if parts._is_packed:
                 parts = _kept(quantize(working, how._but(stochastic_rounding=True)), storage)
             else:  # every process draws the same bits, so that replicas stay equal
                 codes = rounded_at_random(working / parts.cuttable()._factors(), seed=0)
@@ -50,15 +50,25 @@ class Parts(NamedTuple):
 
     def _would_lose_an_update(self, values: Tensor) -> bool:
         """By the first rows. Values that these parts hold exactly have had none."""
-        first = self.map_rows(lambda x: x.flatten(0, -2)[:_SQUARE])
-        sample = values.flatten(0, -2)[:_SQUARE]
-        grid = E2M1_GRID if self.storage == "nvfp4" else E4M3_GRID
+        first = self.map_rows(lambda x: x.flatten(0, -2)[:_SAMPLE_ROWS])
+        sample = values.flatten(0, -2)[:_SAMPLE_ROWS]
+        grid = E2M1_GRID if self._is_packed else E4M3_GRID
         is_close = crowds_around(sample / first._factors(), grid)
         return is_close and not torch.equal(first.values(values.dtype), sample)
 
     @property
     def shape(self) -> Shape:
         return shape_of(tuple(self.codes.shape), self.storage)
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        """The rows and columns under one scale. None if one serves the whole weight."""
+        return format_of_storage(self.storage).block if self.storage else None
+
+    @property
+    def _is_packed(self) -> bool:
+        """Two 4-bit codes to a byte, with FP8 scales that are relative to `amax`."""
+        return self.storage is not None and format_of_storage(self.storage).packing > 1
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Parts":
         scales, amax = (None if x is None else function(x) for x in (self.scales, self.amax))
@@ -74,14 +84,14 @@ class Parts(NamedTuple):
 
     def typed(self) -> "Parts":
         """The reverse of `as_bytes`."""
-        if self.storage == "nvfp4" and self.scales is not None:
+        if self._is_packed and self.scales is not None:
             return self._replace(scales=self.scales.view(torch.float8_e4m3fn))
         return self._replace(codes=self.codes.view(torch.float8_e4m3fn)) if self.storage else self
 
     def values(self, dtype: torch.dtype) -> Tensor:
         if self.storage is None:
             return self.codes
-        if self.storage != "nvfp4" and (self.is_cut or _is_abstract(self.codes)):
+        if not self._is_packed and (self.is_cut or _is_abstract(self.codes)):
             return (self.codes.float() * self.cuttable()._factors()).to(dtype)
         if _is_abstract(self.codes) or not self.codes.numel():
             return self.codes.new_empty(self.shape, dtype=dtype)
@@ -93,21 +103,21 @@ class Parts(NamedTuple):
     def _factors(self) -> Tensor:
         """Of codes that are cut."""
         assert self.scales is not None
+        factors = self.scales
         if self.amax is not None:
-            factors = self.scales.float() * (self.amax / (e2m1.max * e4m3.max))
-            return factors.repeat_interleave(BLOCK, -1)
-        if self.storage != "block":
-            return self.scales
-        return self.scales.repeat_interleave(_SQUARE, -1)[..., : self.codes.shape[-1]]
+            factors = factors.float() * (self.amax / (e2m1.max * e4m3.max))
+        if self.block is None or self.block[1] == WHOLE_LINE:
+            return factors
+        return factors.repeat_interleave(self.block[1], -1)[..., : self.shape[-1]]
 
     def cuttable(self) -> "Parts":
         if self.is_cut or self.scales is None:
             return self
         leading, grid = self.codes.shape[:-1], self.scales
-        if self.storage == "tensor":
+        if self.block is None:
             grid = grid.reshape(1, 1).repeat(leading.numel(), 1)
-        elif self.storage == "block":
-            grid = grid.repeat_interleave(_SQUARE, 0)[: leading.numel()]
+        elif self.block[0] > 1:
+            grid = grid.repeat_interleave(self.block[0], 0)[: leading.numel()]
         return self._replace(scales=grid.reshape(*leading, grid.shape[-1]), is_cut=True)
 
     def whole(self) -> "Parts":
@@ -115,10 +125,7 @@ class Parts(NamedTuple):
         if not self.is_cut or self.scales is None:
             return self
         grid = self.scales.flatten(0, -2)
-        if self.storage == "tensor":
-            grid = grid[0, 0]
-        elif self.storage == "block":
-            grid = grid[::_SQUARE]
+        grid = grid[:: self.block[0]] if self.block else grid[0, 0]
         return self._replace(scales=grid, is_cut=False)
 
     def takes(self, other: "Parts") -> bool:
@@ -134,7 +141,8 @@ class Parts(NamedTuple):
 
 
 def _kept(q: Quantized, storage: str) -> Parts:
-    return Parts(storage, q.data, q.scale_inv, q.amax if storage == "nvfp4" else None)
+    parts = Parts(storage, q.data, q.scale_inv)
+    return parts._replace(amax=q.amax) if parts._is_packed else parts
 
 
 def _on_meta(array: Tensor) -> Tensor:

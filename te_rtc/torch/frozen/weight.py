@@ -240,7 +240,7 @@ class FrozenWeight(Tensor):  # type: ignore[misc]
 
 def to_gather(shard: Parts, mesh: Any) -> tuple[tuple[Tensor, ...], Parts]:
     """The tensors that travel, and what stays. FSDP takes only one tensor from a lone process."""
-    travels = mesh.size() > 1 and shard.storage != "tensor"
+    travels = mesh.size() > 1 and not (shard.storage and shard.block is None)
     return (shard.codes, shard.scales) if travels else (shard.codes,), shard
 
 
