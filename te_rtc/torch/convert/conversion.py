@@ -73,14 +73,14 @@ def convert(
     if recipe is not DEFAULT_RECIPE:  # by identity: a recipe that is left out replaces none
         _change_recipes(plan, recipe, report)
     freezing.store(to_store, frozen, plan, report)
+    for module in plan.names:
+        share_inputs(module)
     with without_adapters(model):
         for module, name in plan.names.items():
             if module not in plan.reasons and _fuse(module, recipe, plan):
                 report.converted[name] = "fused gated MLP"
-    for module in plan.names:
-        share_inputs(module)
-    if hugging_face:
-        hugging_face.convert_models(plan, report, logits)
+        if hugging_face:
+            hugging_face.convert_models(plan, report, logits)
     if has_fp8_attention(recipe):
         _report_attention(plan, report)
     _watch_bypasses(plan, report)

@@ -17,7 +17,6 @@ from te_rtc.torch.convert.hf.generation import Generating
 from te_rtc.torch.convert.hf.loss import WithoutLogits, causal_lm_loss, has_causal_loss
 from te_rtc.torch.convert.hf.masks import show_labels
 from te_rtc.torch.convert.hooks import has_foreign_forward
-from te_rtc.torch.convert.lora import without_adapters
 from te_rtc.torch.convert.plan import Plan
 from te_rtc.torch.convert.replacements import Fp8Linear
 from te_rtc.torch.convert.report import Conversion
@@ -40,7 +39,7 @@ def refusal_to_drop_logits(plan: Plan) -> str | None:
 
 
 def convert_models(plan: Plan, report: Conversion, logits: bool) -> None:
-    """After the layers have been converted."""
+    """After the layers have been converted, and while no plain LoRA wraps them."""
     for block, name in plan.names.items():
         if isinstance(block, GradientCheckpointingLayer) and block not in plan.skipped:
             _fuse_block(block, name, report, lean=not logits)
@@ -65,8 +64,7 @@ def _language_models(plan: Plan) -> list[Any]:
 def _fuse_block(block: nn.Module, name: str, report: Conversion, lean: bool) -> None:
     if not isinstance(block, FusedBlock):
         clash = FusedBlock._clash(block)
-        with without_adapters(block):
-            fusion, reason = (None, clash) if clash else fusion_of(block)
+        fusion, reason = (None, clash) if clash else fusion_of(block)
         if fusion is None:
             report.unfused[name] = f"it runs part by part, because {reason}"
             return
