@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from te_rtc.core.quantizers import Layout
 from te_rtc.interop import torch_private
 from te_rtc.torch import checkpoints, distributed, migrations, parents, scaling
 from te_rtc.torch.frozen import FrozenWeight
@@ -99,16 +100,18 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
                 # A thawed weight lies just beside FP8's values, and a cast would undo the change.
                 recipe = None if any(map(is_thawed, parts[0])) else recipe
                 return Linear(weights, parts[1], recipe, self.transposed, True, frozen=frozen)
-        if self._keeps_casts and index not in self._casts:
-            self._keep_cast(index, parts[0])
+        if self._keeps_casts and index not in self._casts and _is_eager_inference():
+            self._keep_cast(index, parts[0], "both" if self.transposed else "rowwise")
         cast = self._casts[index].cast_of(parts[0]) if index in self._casts else None
         guesses = () if cast else guesses_for(parts[0], self._recipe)
         return Linear(*parts, recipe, self.transposed, recasts, cast, amax_guesses=guesses)
 
-    def _keep_cast(self, index: int, weights: tuple[Tensor, ...]) -> None:
-        if self._recipe and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-            cast = CachedWeight.of(weights, self._recipe, "both" if self.transposed else "rowwise")
-            self._casts |= {index: cast} if cast else {}
+    def _keep_cast(self, index: int, weights: tuple[Tensor, ...], layout: Layout) -> None:
+        """A copy of a weight that FSDP frees between passes would undo the sharding."""
+        if self._recipe is None or torch_private.is_sharded(self):
+            return
+        if cast := CachedWeight.of(weights, self._recipe, layout):
+            self._casts[index] = cast
 
     def _dense_record(
         self,
@@ -160,9 +163,9 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
         self._cache_casts(self._gemm_parameters())
 
     def _cache_casts(self, parameters: Sequence[Parts]) -> None:
-        if self._recipe and not torch_private.is_sharded(self):
-            casts = (CachedWeight.of(weights, self._recipe) for weights, _ in parameters)
-            self._casts = {index: cast for index, cast in enumerate(casts) if cast}
+        self._casts = {}
+        for index, (weights, _) in enumerate(parameters):
+            self._keep_cast(index, weights, "both")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with moving_frozen_weights(self, fn):
@@ -221,6 +224,10 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
             state = self._state_on(given[0].device)
         if stored is not None and not stored.is_meta:
             state.data.copy_(torch_private.local_shard(stored))
+
+
+def _is_eager_inference() -> bool:
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
 def _require_module(model: object) -> None:
@@ -289,9 +296,7 @@ def keeping_casts(model: nn.Module) -> Iterator[None]:
     def may_keep(layer: Fp8Module) -> bool:
         """A weight that is offloaded or sharded is not meant to stay on the GPU."""
         is_here = all(p.numel() and not (p.is_meta or is_dtensor(p)) for p in layer.parameters())
-        return is_here and not (
-            layer._casts or layer._keeps_casts or torch_private.is_sharded(layer)
-        )
+        return is_here and not (layer._casts or layer._keeps_casts)
 
     found = list(filter(may_keep, layers_of(model)))
     try:

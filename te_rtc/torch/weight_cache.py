@@ -30,9 +30,7 @@ class CachedWeight:
     cast: Cast
 
     @staticmethod
-    def of(
-        parts: tuple[Tensor, ...], recipe: Recipe, layout: Layout = "both"
-    ) -> "CachedWeight | None":
+    def of(parts: tuple[Tensor, ...], recipe: Recipe, layout: Layout) -> "CachedWeight | None":
         """None for a weight that is offloaded or sharded, of mixed dtypes, or with no version.
 
         One that is stored quantized is read as it is, or else is meant to take no more memory.
