@@ -1,6 +1,6 @@
 """The CUDA driver: start-up, error checks and capture modes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -47,3 +47,19 @@ def relaxed_capture() -> Iterator[None]:
         yield
     finally:
         cuda.cuThreadExchangeStreamCaptureMode(previous)
+
+
+def captured(enqueue: Callable[[int], object], stream: Any) -> Any:
+    """An executable graph of what `enqueue` puts on `stream`. The caller destroys it."""
+    cuda, graph = api(), None
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    check(cuda.cuStreamBeginCapture(stream, relaxed))
+    try:
+        try:
+            enqueue(int(stream))
+        finally:
+            graph = check(cuda.cuStreamEndCapture(stream))
+        return check(cuda.cuGraphInstantiate(graph, 0))
+    finally:
+        if graph is not None:
+            cuda.cuGraphDestroy(graph)

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from te_rtc.core.bounded import BoundedDict
@@ -101,18 +102,9 @@ def _capture(launch: Launcher, addresses: tuple[int, ...]) -> _Graph | None:
     """None if the driver refuses, as when memory is short. Direct launches then say why."""
     cuda = driver.api()
     stream = check(cuda.cuStreamCreate(int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-    graph = None
     try:
-        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        check(cuda.cuStreamBeginCapture(stream, relaxed))
-        try:
-            launch(addresses, int(stream))
-        finally:
-            graph = check(cuda.cuStreamEndCapture(stream))
-        return _Graph(check(cuda.cuGraphInstantiate(graph, 0)))
+        return _Graph(driver.captured(partial(launch, addresses), stream))
     except CudaError:
         return None
     finally:
-        if graph is not None:
-            cuda.cuGraphDestroy(graph)
         cuda.cuStreamDestroy(stream)

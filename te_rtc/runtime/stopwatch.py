@@ -64,16 +64,4 @@ def milliseconds(enqueuers: Sequence[Callable[[int], object]], stream: int) -> l
 
 def _record(enqueue: Callable[[int], object], stream: Any) -> Any:
     """An executable graph of _CALLS calls."""
-    cuda = driver.api()
-    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    check(cuda.cuStreamBeginCapture(stream, relaxed))
-    try:
-        for _ in range(_CALLS):
-            enqueue(int(stream))
-    finally:
-        ended = cuda.cuStreamEndCapture(stream)
-    graph = check(ended)
-    try:
-        return check(cuda.cuGraphInstantiate(graph, 0))
-    finally:
-        cuda.cuGraphDestroy(graph)
+    return driver.captured(lambda handle: [enqueue(handle) for _ in range(_CALLS)], stream)

@@ -15,6 +15,7 @@ from te_rtc.torch.fp8_module import Fp8Module
 from te_rtc.torch.frozen.parts import Parts
 from te_rtc.torch.frozen.weight import FrozenWeight, GatheredWeight, to_gather
 from te_rtc.torch.linear import GemmLayer
+from te_rtc.torch.parameters import require_module
 from te_rtc.training.frozen import STORAGES, fp8_storage_for, is_ready
 
 
@@ -24,8 +25,7 @@ def gather_in_fp8(model: nn.Module) -> dict[str, str]:
     Call it after `fully_shard` and before the first pass. It returns, by name, the weights that
     are still gathered in their own dtype, each with the reason.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; use a torch.nn.Module")
+    require_module(model)
     if not torch_private.is_fsdp2_module(model):
         raise ValueError("model is not sharded; call fully_shard on its blocks and on it first")
     if torch_private.fsdp2_has_run(model):

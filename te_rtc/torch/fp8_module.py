@@ -16,7 +16,7 @@ from te_rtc.torch.frozen import FrozenWeight
 from te_rtc.torch.frozen.layers import as_arguments, is_thawed, moving_frozen_weights
 from te_rtc.torch.frozen.loading import quantize_entries
 from te_rtc.torch.operators import differentiable
-from te_rtc.torch.parameters import is_dtensor, result_dtype
+from te_rtc.torch.parameters import is_dtensor, require_module, result_dtype
 from te_rtc.torch.structure import constant
 from te_rtc.torch.weight_amaxes import guesses_for
 from te_rtc.torch.weight_cache import CachedWeight
@@ -230,19 +230,14 @@ def _is_eager_inference() -> bool:
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
-def _require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; use a torch.nn.Module")
-
-
 def layers_of(model: nn.Module) -> list[Fp8Module]:
-    _require_module(model)
+    require_module(model)
     return [module for module in model.modules() if isinstance(module, Fp8Module)]
 
 
 def set_recipe(model: nn.Module, recipe: Recipe | None) -> None:
     """Gives `recipe` to every FP8 layer in `model`. Those that had another start afresh."""
-    _require_module(model)
+    require_module(model)
     for layer in model.modules():
         if isinstance(layer, Fp8Module | FollowsRecipe):
             layer.recipe = recipe
@@ -255,7 +250,7 @@ def update_scales(model: nn.Module, *, group: "dist.ProcessGroup | None" = None)
 
     The amaxes are first reduced over `group`, by default over all processes if the recipe says so.
     """
-    _require_module(model)
+    require_module(model)
     delayed = distributed.delayed_layers(model)
     if group is not None or distributed.is_distributed():
         shared = [layer for layer in delayed if group is not None or layer.recipe.reduce_amax]

@@ -23,6 +23,11 @@ def require_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} is of type {type(value).__name__}; use a torch.Tensor")
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; use a torch.nn.Module")
+
+
 def is_dtensor(x: object) -> bool:
     """With no import of DTensor, which takes seconds."""
     return type(x) is not Tensor and hasattr(x, "device_mesh")

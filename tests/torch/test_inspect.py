@@ -217,8 +217,8 @@ def test_a_wrapped_model_gives_the_same_figures(process_group, wrap):
 def test_refusals():
     with pytest.raises(ValueError, match=r"first call te_rtc\.torch\.convert"):
         tet.inspect(nn.Linear(4, 4), torch.ones(4))
-    with pytest.raises(TypeError, match="model is of type int"):
-        tet.inspect(1, tokens())
+    with pytest.raises(TypeError, match="model is a str"):
+        tet.inspect("llama", tokens())
     with pytest.raises(TypeError, match="loss is a Tensor; use a function"):
         tet.inspect(stack(), tokens(), loss=torch.ones(()))
     with (

@@ -25,6 +25,7 @@ from te_rtc.torch.convert.report import Conversion
 from te_rtc.torch.convert.share import fp8_share
 from te_rtc.torch.convert.siblings import share_inputs
 from te_rtc.torch.fp8_module import FollowsRecipe, Fp8Module
+from te_rtc.torch.parameters import require_module
 from te_rtc.torch.structure import constant
 from te_rtc.training.recipes import DEFAULT_RECIPE, Recipe, has_fp8_attention, require_recipe
 
@@ -51,8 +52,7 @@ def convert(
     With `frozen`, each converted weight that needs no gradient is stored quantized, and the
     original is freed. It keeps its shape and dtype, and other code sees its dequantized values.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; use a torch.nn.Module")
+    require_module(model)
     require_recipe(recipe)
     constant(recipe)  # refuses a subclass now, before any layer has changed
     require_bool("logits", logits)

@@ -13,6 +13,7 @@ from te_rtc.torch.convert.hooks import has_foreign_forward, rebind_forward
 from te_rtc.torch.convert.replacements import Disguised, Replacement
 from te_rtc.torch.fp8_module import Fp8Module
 from te_rtc.torch.frozen import FrozenWeight
+from te_rtc.torch.parameters import require_module
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -23,8 +24,7 @@ def unconvert(model: M) -> M:
     Each module gets its own class back, and loses te_rtc's hooks and its `fp8_state`. Frozen
     weights are dequantized. Layers that were built as te_rtc's, such as `Linear`, stay as they are.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; use a torch.nn.Module")
+    require_module(model)
     modules = dict(model.named_modules())
     for name, module in modules.items():
         _require_own_forward(name, module)
