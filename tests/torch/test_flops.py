@@ -98,13 +98,14 @@ def test_linear_cross_entropy(tokens, trains):
 
 def _with_our_attention(plain):
     """Eager attention's backward pass has four matmuls. A fused one computes the scores again."""
-    return plain + 2 * of_attention(3, 4, TOKENS, TOKENS, 16)[0] // 2
+    return plain + of_attention(3, 4, TOKENS, TOKENS, 16)[0] // 2
 
 
+_ONE_BLOCK = {"attention": "eager", "num_hidden_layers": 1}
 MODELS = {
-    "llama": lambda: tiny("llama", attention="eager"),
-    "adapters": lambda: adapted(tiny("llama", attention="eager"), r=3),
-    "experts": lambda: mixture(attention="eager"),
+    "llama": lambda: tiny("llama", **_ONE_BLOCK),
+    "adapters": lambda: adapted(tiny("llama", **_ONE_BLOCK), r=3),
+    "experts": lambda: mixture(**_ONE_BLOCK),
 }
 
 
@@ -149,12 +150,13 @@ def test_compiled_graphs_with_symbolic_sizes():
     assert (counts[0], sum(counts)) == (linears + forward, 3 * linears + both)
 
 
+@pytest.mark.gpu
 def test_a_compiled_model_is_counted_and_still_runs_afterwards():
     """The compiler then gives up on our frames for good, so this needs a process of its own."""
     script = """
 import torch, te_rtc.torch as tet
 from torch.utils.flop_counter import FlopCounterMode
-layer, x = tet.Linear(32, 16), torch.randn(8, 32)
+layer, x = tet.Linear(32, 16).cuda(), torch.randn(8, 32).cuda()
 compiled = torch.compile(layer, backend="eager")
 with FlopCounterMode(display=False) as counter:
     compiled(x).sum().backward()

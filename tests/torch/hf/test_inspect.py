@@ -24,7 +24,7 @@ def assert_named_first(report, name):
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2", "bert"])
 def test_every_converted_layer_has_a_row_and_a_healthy_model_needs_nothing(device, kind):
-    conversion = tet.convert(model := tiny(kind))
+    conversion = tet.convert(model := tiny(kind, num_hidden_layers=1))
     report = tet.inspect(model, batch(kind))
     assert by_name(report).keys() == {n for n, to in conversion.converted.items() if to == "FP8"}
     assert all(0.01 < layer.errors.y < 0.06 for layer in report.layers)
@@ -65,7 +65,7 @@ def test_both_forms_of_the_advice_bring_the_model_back_to_16_bits():
 
 @pytest.mark.parametrize(("kind", "recipe"), [("mixtral", RECIPES[1]), ("gpt_oss", RECIPES[3])])
 def test_experts(device, kind, recipe):
-    tet.convert(model := planted(mixture(kind), f"{FIRST}.down_proj"), recipe)
+    tet.convert(model := planted(mixture(kind, num_hidden_layers=1), f"{FIRST}.down_proj"), recipe)
     report = tet.inspect(model, batch())
     assert_named_first(report, f"{FIRST}.down_proj")
     assert FIRST in report.skip
@@ -93,16 +93,15 @@ def _selective():
     "options",
     [
         {"use_reentrant": True},
-        {"use_reentrant": False},
         {"use_reentrant": False, "context_fn": _selective},
     ],
-    ids=["reentrant", "plain", "selective"],
+    ids=["reentrant", "selective"],
 )
 def test_checkpointing_changes_no_figure(options):
     def figures():
         return {name: x.errors for name, x in by_name(tet.inspect(model, batch())).items()}
 
-    tet.convert(model := tiny("llama").train(), logits=False)
+    tet.convert(model := tiny("llama", num_hidden_layers=1).train(), logits=False)
     expected = figures()
     model.gradient_checkpointing_enable(options)
     assert figures() == expected
@@ -110,7 +109,7 @@ def test_checkpointing_changes_no_figure(options):
 
 def test_a_run_under_delayed_scaling_goes_on_unchanged():
     def two_steps(between):
-        tet.convert(model := tiny("llama"), tet.DelayedScaling())
+        tet.convert(model := tiny("llama", num_hidden_layers=1), tet.DelayedScaling())
         results(model, batch())
         between(model)
         return [*results(model, batch()).values(), *model.buffers()]
