@@ -14,15 +14,16 @@ def linear_shard(x: Value, layer: Linear, dtype: object, input_amax: Value) -> t
     So that amax arrives as any gradient does, also under checkpointing and in a compiled graph.
     """
     require_features(x, layer)
-    how = layer.input_quantizer()
-    assert how is not None
-    cast = computed(quantize(x.array, how._knowing(input_amax.array)), x, dtype=x.dtype)
-    inner = linear(passes_gradient(cast, x), layer, as_dtype(dtype, "dtype", FLOATS))
+    if how := layer.input_quantizer():
+        cast = quantize(x.array, how._knowing(input_amax.array))
+        x = passes_gradient(computed(cast, x, dtype=x.dtype), x)
+    inner = linear(x, layer, as_dtype(dtype, "dtype", FLOATS))
     y, port = computed(inner.array, inner), computed(unwritten(input_amax.array, 1, float32), inner)
 
     @backward_of(y, port)
     def _(dy: Array, amax: Array) -> None:
-        if inner.needs_grad and (wanted := inner.grad_cast) and wanted.how:
-            inner.add_grad(cast_gradient(dy, wanted._replace(how=wanted.how._knowing(amax))))
+        if inner.needs_grad and (wanted := inner.grad_cast):
+            knowing = wanted.how and wanted.how._knowing(amax)
+            inner.add_grad(cast_gradient(dy, wanted._replace(how=knowing)))
 
     return y, port

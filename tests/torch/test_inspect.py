@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import te_rtc.torch as tet
@@ -239,3 +240,21 @@ def test_the_time_is_the_gpus_own():
         return found.milliseconds_in_16_bits
 
     assert 5 < milliseconds(4096) / milliseconds(1024) < 30
+
+
+@pytest.mark.parametrize("how", ["tensor parallelism", "gathered in FP8"])
+def test_shards_are_traced_back_to_their_layers(process_group, how):
+    model, mesh = (
+        nn.Sequential(*(nn.Linear(64, 64) for _ in "ab")).bfloat16(),
+        torch.distributed.init_device_mesh("cpu", (1,)),
+    )
+    model[1].weight.data[0, 0] = 1e4
+    tet.convert(model)
+    if how == "tensor parallelism":
+        parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    else:
+        tet.gather_in_fp8(fully_shard(model, mesh=mesh))
+    report = tet.inspect(model, tokens())
+    assert [layer.name for layer in report.layers] == ["1", "0"]
+    assert report.skip == ["1"]
+    assert report.layers[1].errors.dw == pytest.approx(0.06, abs=0.02)

@@ -13,7 +13,7 @@ from tests.torch.toy_models import error
 
 def planted(model, name):
     weight = dict(model.named_parameters())[name]
-    weight.data.view(-1)[77] = 3e4
+    weight.data.view(-1)[77] = 3e5
     return model
 
 
