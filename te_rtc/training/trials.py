@@ -12,7 +12,7 @@ from te_rtc.ops.cast.quantize import quantize
 from te_rtc.ops.glue import joined
 from te_rtc.trace.program import Rule, gradient_of, run_backward_steps
 from te_rtc.training.grouped import grouped_linear
-from te_rtc.training.layers import Dense, with_scales
+from te_rtc.training.layers import Attention, Dense, with_scales
 from te_rtc.training.linear import Linear, linear
 from te_rtc.training.recipes import Recipe
 
@@ -55,6 +55,7 @@ def trials_of(
     """Traces both passes of the rule with no recipe. `grads` has one or None for each result."""
     layers = list(linears_in(_mapped(args, Dense, _with_own_scales)))
     args = _mapped(args, Linear, lambda layer: _under(layer, None))
+    args = _mapped(args, Attention, lambda attention: attention._replace(fp8=False))
     taps: dict[Value, Tap] = {}
     tape.taps = taps
     results = rule(*args, **options)

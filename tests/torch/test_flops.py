@@ -56,7 +56,9 @@ def test_linear_layers(device):
 )
 def test_attention(device, layout, shapes, keys):
     inputs = [leaf(*shape) for shape in shapes]
-    assert count(lambda: TF.attention(*inputs, layout=layout)) == of_attention(2, 4, 9, keys, 16)
+    expected = of_attention(2, 4, 9, keys, 16)
+    assert count(lambda: TF.attention(*inputs, layout=layout)) == expected
+    assert count(lambda: TF.attention(*inputs, layout=layout, fp8=True)) == expected
 
 
 @pytest.mark.parametrize(("layout", "rows"), [("thd", (12,)), ("bshd", (2, 9))])

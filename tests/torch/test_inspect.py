@@ -80,7 +80,7 @@ def test_planted_outliers_are_named_first_and_the_advice_mends_them(device, reci
 
 
 def test_a_huge_token_calls_for_block_scales(device):
-    model, x = stack(width=128)[:1], tokens(128)
+    model, x = stack(tet.Float8CurrentScaling(fp8_attention=True), 128)[:1], tokens(128)
     x[3] *= 1e6
     report = tet.inspect(model.requires_grad_(False), x)
     assert "Outliers start in 0: its input" in str(report)
@@ -94,6 +94,7 @@ def test_a_huge_token_calls_for_block_scales(device):
     assert error() > 0.5
     follow(report, model)
     assert error() < 0.05
+    assert model[0].recipe == tet.Float8BlockScaling(fp8_attention=True)
 
 
 def test_a_stale_delayed_scale_clips(device):

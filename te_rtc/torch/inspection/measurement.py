@@ -74,7 +74,7 @@ def _layers(trial: Trial, evaluator: Evaluator) -> list[Layer]:
     errors, time = attempt(recipe)
     advice: Advice | None = None
     if recipe and _suffers(errors, recipe):
-        blocks = Float8BlockScaling()
+        blocks = Float8BlockScaling(fp8_attention=recipe.fp8_attention)
         is_mended = recipe != blocks and not _suffers(attempt(blocks)[0], blocks)
         advice = "block scales" if is_mended else "skip"
     layers, widths = [], [end - start for start, end in _spans(trial)]

@@ -8,9 +8,9 @@ from typing import Any, get_args
 from te_rtc.torch.inspection.places import Place
 from te_rtc.torch.inspection.report import Advice, Errors, Inspection, Layer
 from te_rtc.torch.inspection.statistics import EXTREME, OUTLYING, Operand
+from te_rtc.training.recipes import has_fp8_attention
 
 _MILDEST_FIRST = None, *get_args(Advice)
-_RECIPES = {"block scales": "tet.Float8BlockScaling()", "skip": "None"}
 _NAMED = 5  # of the layers in a note
 
 
@@ -31,11 +31,12 @@ def verdict(measured: Sequence[tuple[Place, Layer]], notes: Iterable[str]) -> In
         if layer.advice:
             unit = place.unit, place.has_own_recipe
             units[unit] = max(layer.advice, units.get(unit, layer.advice), key=_MILDEST_FIRST.index)
+    fp8_attention = {p.unit for p, layer in layers.items() if has_fp8_attention(layer.recipe)}
     return Inspection(
         tuple(layer for _, layer in worst_first),
         [name for (name, _), advice in units.items() if advice != "block scales"],
         [name for (name, _), advice in units.items() if advice == "block scales"],
-        "\n".join(_code(units)) or "# No layer needs another recipe.",
+        "\n".join(_code(units, fp8_attention)) or "# No layer needs another recipe.",
         (headline, *notes),
     )
 
@@ -88,16 +89,19 @@ def _origin(layers: list[Layer]) -> tuple[Layer | None, str]:
     return layer, headline + " No layer suffers from them." * is_harmless
 
 
-def _code(units: dict[tuple[str, bool], Advice]) -> Iterator[str]:
+def _code(units: dict[tuple[str, bool], Advice], fp8_attention: set[str]) -> Iterator[str]:
+    """Attention follows the recipe of its projections, so block scales keep `fp8_attention`."""
     for (name, has_own_recipe), advice in units.items():
         quoted = json.dumps(name)
+        blocks = f"Float8BlockScaling({'fp8_attention=True' * (name in fp8_attention)})"
         if advice == "skip when loading":
             yield (
                 f"# Storing {quoted} quantized has lost its small values. Load the model again, "
                 f"and give convert skip=[{quoted}]."
             )
         elif has_own_recipe:
-            yield f"tet.set_recipe(model.get_submodule({quoted}), {_RECIPES[advice]})"
+            recipe = "None" if advice == "skip" else f"tet.{blocks}"
+            yield f"tet.set_recipe(model.get_submodule({quoted}), {recipe})"
         else:
-            how = "with no FP8" if advice == "skip" else "under Float8BlockScaling()"
+            how = "with no FP8" if advice == "skip" else f"under {blocks}"
             yield f"# {quoted} gets its recipe from its caller or from autocast. Call it {how}."

@@ -33,7 +33,11 @@ def test_every_converted_layer_has_a_row_and_a_healthy_model_needs_nothing(devic
 
 @pytest.mark.parametrize(
     ("path", "recipe"),
-    [("self_attn.v_proj", RECIPES[1]), ("mlp.up_proj", RECIPES[0]), ("mlp.down_proj", RECIPES[5])],
+    [
+        ("self_attn.v_proj", RECIPES[1]),
+        ("mlp.up_proj", tet.Float8CurrentScaling(fp8_attention=True)),
+        ("mlp.down_proj", RECIPES[5]),
+    ],
 )
 def test_planted_outliers_are_named_first_and_the_block_stays_fused(device, path, recipe):
     name = f"model.layers.0.{path}"
