@@ -124,7 +124,10 @@ def test_a_sibling_compiles_or_names_the_nvrtc_that_it_needs(capability):
             compile_kernel(launch.kernel, gpu)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (i % 5 > 0)) for i, name in enumerate(SAMPLES)],
+)
 def test_sample_compiles(name, sample_gpu):
     for launch in sample_launches(name, sample_gpu):
         require_cubin(launch, sample_gpu)

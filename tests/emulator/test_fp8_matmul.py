@@ -90,6 +90,7 @@ def test_each_way_to_feed_the_left_operand(kernel_backend, kernel):
         np.testing.assert_array_equal(actual, exact, err_msg=form)
 
 
+@pytest.mark.slow
 @every_kernel
 def test_the_probe_compiles_for_the_gpu(kernel):
     log = compile_kernel(kernel, ARCHITECTURES[90]).log

@@ -94,6 +94,7 @@ def test_warpgroup_matmuls(kernel_backend, kernel):
     np.testing.assert_array_equal(y, [matmuls, matmuls + old[1]])
 
 
+@pytest.mark.slow
 def test_probes_compile_for_the_gpu():
     for kernel in WARPS:
         assert compile_kernel(kernel, ARCHITECTURES[80]).image.startswith(b"\x7fELF")

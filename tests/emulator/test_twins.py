@@ -188,6 +188,7 @@ def agrees(name, got, wanted):
     return (abs(ranks[0] - ranks[1]) <= ULPS[name]) & (got >> 31 == wanted >> 31) & flushed
 
 
+@pytest.mark.slow("cpu-80", "cpu-89", "cpu-90")  # 10.0 has all of their twins
 @pytest.mark.every_arch
 def test_values(kernel_backend):
     gpu = replace(ARCHITECTURES[80], capability=kernel_backend.capability)

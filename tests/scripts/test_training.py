@@ -159,6 +159,7 @@ def test_the_tiny_llama_learns_alike_under_the_trainer():
     assert 0 < abs(train("Float8CurrentScaling", corpus.TINY, "cpu") / baseline - 1) < 0.01
 
 
+@pytest.mark.slow
 def test_the_command_prints_each_loss_as_it_comes():
     command = [sys.executable, "-m", "scripts.convergence", "--tiny", "--recipes", RECIPES[0]]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -7,7 +7,8 @@ import torch.distributed as dist
 def device(request):
     """Where tensors and parameters are made, from one seed."""
     torch.manual_seed(0)
-    torch.set_default_device(request.param)
+    if request.param != "cpu":  # a default device, even the CPU, puts Python before every call
+        torch.set_default_device(request.param)
     yield request.param
     torch.set_default_device(None)
 

@@ -36,6 +36,7 @@ def unfused(recipe):
     return model
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", [tet.Float8CurrentScaling(), tet.DelayedScaling()])
 @pytest.mark.parametrize("convert_first", [False, True])
 @pytest.mark.parametrize("dispatch", DISPATCHES)

@@ -84,6 +84,7 @@ def test_an_adapted_head_is_still_the_head():
     assert reason == "it is the output head"
 
 
+@pytest.mark.sweep
 @ORDERS
 @RECIPES
 def test_lora_trains_saves_loads_and_merges(tmp_path, recipe, convert_first):

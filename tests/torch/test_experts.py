@@ -70,6 +70,7 @@ def test_against_float64(name, recipe, device):
         assert not found[name][1].any(), "an expert with no tokens"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("recipe", "name"), [(CURRENT, "gpt-oss"), (BLOCK, "whole blocks")])
 def test_the_calls_of_both_passes_on_the_kernels(kernel_backend, recipe, name):
     sizes, options = CASES[name]

@@ -160,6 +160,7 @@ def assert_reused(gpu, served, tokens=4009):
     assert served(tokens).forward.origin
 
 
+@pytest.mark.sweep
 @every_recipe
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layers_launch_what_planning_afresh_gives(layer, recipe, gpu):

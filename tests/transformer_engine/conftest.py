@@ -10,6 +10,7 @@ def device(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "cpu":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    torch.set_default_device(request.param)
+    else:
+        torch.set_default_device(request.param)
     yield request.param
     torch.set_default_device(None)

@@ -19,6 +19,7 @@ FORMS = [(kind, "full") for kind in CONFIGS] + [("bert", "right"), ("bert", "lef
 FORMS += [(kind, form) for kind in DECODERS for form in ("left", "right", "packed")]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("kind", "form"), FORMS)
 def test_a_block_is_one_plan_with_the_same_results(device, kind, form):
     plain = tiny(kind)
@@ -29,6 +30,7 @@ def test_a_block_is_one_plan_with_the_same_results(device, kind, form):
     assert counts["transformer_block"] == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["full", "left", "packed"])
 @pytest.mark.parametrize("kind", ["mistral", "qwen3", "olmo2", "gpt2"])
 def test_with_a_kv_cache_a_block_is_a_plan_on_each_side_of_attention(device, kind, form):
@@ -57,6 +59,7 @@ def test_float32_keeps_its_precision_in_attention(device, kind):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe",
     [

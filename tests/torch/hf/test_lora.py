@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 WHOLE = {"transformer_block": 2, "rmsnorm": 1, "cross_entropy": 1}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -38,6 +38,7 @@ def test_activation_checkpointing_changes_no_bit(device, repeatable, kind, reent
     assert counts["transformer_block"] == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", [None, tet.Float8CurrentScaling(), tet.DelayedScaling()])
 @pytest.mark.parametrize("kind", ["llama", "olmo2", "gpt2"])
 def test_with_no_logits_a_block_saves_less_for_the_same_gradients(device, repeatable, kind, recipe):
