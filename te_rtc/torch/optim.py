@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from te_rtc.core.errors import require_bool, require_number
 from te_rtc.interop import torch_private
 from te_rtc.ops.adamw.records import AdamWArgs, Roster, Settings
 from te_rtc.torch import optim_codes
+from te_rtc.torch.frozen import plain
+from te_rtc.torch.frozen.trainable import LOSES_UPDATES, QuantizedWeight
 from te_rtc.torch.optim_step import Stepper, is_capturing
 from te_rtc.torch.weight_amaxes import PITCH, WeightAmaxes
 
@@ -135,22 +137,29 @@ class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
         states = [self.state[param] for param in params]
         if not all(states):
             for param, index, state in zip(params, groups, states, strict=True):
-                state.update(state or _first_state(param, self.param_groups[index]))
+                state.update(state or first_state(param, self.param_groups[index]))
         rows = [_settings(group) for group in self.param_groups]
-        has_master = tuple(["master_param" in state for state in states])
+        has_master = ["master_param" in state for state in states]
+        quantized = {i: x for i, x in enumerate(params) if type(x) is QuantizedWeight}
+        for i in quantized:  # the kernel sees only the master, as a float32 parameter
+            params[i], has_master[i] = states[i]["master_param"], False
         args: AdamWArgs = AdamWArgs(
             params,
             grads,
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["step"] for state in states],
-            [state["master_param"] for state in states if "master_param" in state],
+            [state["master_param"] for state in compress(states, has_master)],
             self._stepper.settings(rows, params[0].device),
             self._amaxes.publish(_params_of(self.param_groups), params[0].device),
             getattr(self, "grad_scale", None),
             getattr(self, "found_inf", None),
         )
-        return self._stepper(Roster(tuple(groups), tuple(slots), has_master), self._clips(), args)
+        roster = Roster(tuple(groups), tuple(slots), tuple(has_master))
+        norm = self._stepper(roster, self._clips(), args)
+        for i, weight in quantized.items():
+            weight.round_in(params[i])
+        return norm
 
     def _clips(self) -> bool:
         first, *others = limits = {group["max_grad_norm"] for group in self.param_groups}
@@ -248,10 +257,16 @@ def _state_dtype(param: Tensor, group: dict[str, Any]) -> torch.dtype:
         raise TypeError(
             "a parameter is float16, in which the moments would underflow; use master_weights=True"
         )
+    if isinstance(param, QuantizedWeight) and not group["master_weights"]:
+        raise ValueError(f"master_weights is False, but {LOSES_UPDATES}")
     return torch.float32 if group["master_weights"] else param.dtype
 
 
-def _first_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+def _has_master(param: Tensor, state_dtype: torch.dtype) -> bool:
+    return state_dtype != param.dtype or isinstance(param, QuantizedWeight)
+
+
+def first_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
     if is_capturing(param.device):
         raise RuntimeError("a CUDA graph would reset the state; take one step before the capture")
     dtype = _state_dtype(param, group)
@@ -259,7 +274,9 @@ def _first_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
     for name in _MOMENTS:
         is_coded = group["eight_bit_moments"]
         state[name] = optim_codes.zeros(param) if is_coded else torch.zeros_like(param, dtype=dtype)
-    return state if dtype == param.dtype else {**state, "master_param": param.detach().to(dtype)}
+    if _has_master(param, dtype):
+        state["master_param"] = plain(param.detach()).to(dtype)
+    return state
 
 
 def _loaded_group(own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
@@ -278,7 +295,7 @@ def _loaded_group(own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
 def _loaded_state(param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -> dict[str, Tensor]:
     dtype = _state_dtype(param, group)
     state = {"step": torch.as_tensor(saved["step"]).to(param.device, torch.float32, copy=True)}
-    for name in *_MOMENTS, *["master_param"] * (dtype != param.dtype):
+    for name in *_MOMENTS, *["master_param"] * _has_master(param, dtype):
         value = saved.get(name, param.detach()) if name == "master_param" else saved[name]
         if value.shape != param.shape:
             raise ValueError(
@@ -288,5 +305,5 @@ def _loaded_state(param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -
         if name in _MOMENTS and group["eight_bit_moments"]:
             state[name] = optim_codes.encoded(value, param.detach(), _MOMENTS[name])
         else:
-            state[name] = value.to(param.device, dtype)
+            state[name] = plain(value).to(param.device, dtype)
     return state

@@ -18,6 +18,7 @@ from te_rtc.interop.overlap import refusing_overlap
 from te_rtc.interop.torch import runner_of
 from te_rtc.ops.adamw.operator import AdamWStep
 from te_rtc.ops.adamw.records import AdamWArgs, Roster, Settings, by_parameter
+from te_rtc.torch.frozen import FrozenWeight
 from te_rtc.torch.parameters import is_dtensor
 
 _MAX_RUNNERS = 16  # one for each set of parameters that have had gradients together
@@ -173,6 +174,11 @@ def _densified(
 def _require_supported(param: Any, grad: Any, clips: bool) -> None:
     if grad.layout != torch.strided:
         raise TypeError(f"a gradient has layout {grad.layout}; AdamW needs dense gradients")
+    if isinstance(local(param), FrozenWeight):
+        raise TypeError(
+            "a shard of a weight that is stored quantized has a gradient, but cannot be updated; "
+            "freeze it, or build its layer outside quantized_model_init"
+        )
     if not is_dtensor(param):
         return
     if clips:

@@ -1,10 +1,20 @@
 """Weights that are stored quantized, and when a recipe's GEMMs can read them as they are."""
 
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from te_rtc.core.formats import NVFP4, Block, Current, QuantFormat, Quantizer, Rowwise, format_of
+from te_rtc.core.formats import (
+    MXFP8,
+    NVFP4,
+    Block,
+    Current,
+    QuantFormat,
+    Quantizer,
+    Rowwise,
+    format_of,
+)
 from te_rtc.core.quantizers import Array, Quantized
 from te_rtc.core.spec import Shape
 from te_rtc.interop.autodiff import Value, array_of
@@ -31,6 +41,9 @@ class Frozen(NamedTuple):
     amax: Value | None = None
     data: Value | None = None  # of a part that trains, which then only takes the gradient
 
+    def shape(self, part: Value) -> Shape:
+        return shape_of((self.data or part).array.shape, self.storage)
+
     def quantized(self, part: Value) -> Quantized:
         data, how = self.data or part, STORAGES[self.storage]
         return Quantized(data.array, self.scale_inv.array, amax=array_of(self.amax), how=how)
@@ -46,6 +59,20 @@ def fp8_storage_for(recipe: Recipe | None) -> str:
     """One that the recipe's forward GEMM reads as it is, or else that of FP8 checkpoints."""
     ready = (name for name in ("tensor", "row") if recipe and is_ready(name, recipe, True))
     return next(ready, "block")
+
+
+@cache
+def storage_for(recipe: Recipe) -> tuple[str, Quantizer]:
+    """Where a weight is kept that is only the recipe's cast, and the quantizer that makes it.
+
+    MXFP8 gets square blocks with powers of two, from which it is cast exactly along either axis.
+    """
+    own = recipe.plain_quantizer("weight", "rowwise")
+    if isinstance(own, NVFP4):
+        return "nvfp4", STORAGES["nvfp4"]._but(shape=own.shape)
+    storage = fp8_storage_for(recipe)
+    powers = isinstance(own, MXFP8) or format_of("recipe", own).power_of_two
+    return storage, STORAGES[storage]._but(power_of_two=powers)
 
 
 def is_ready(storage: str, recipe: Recipe, along_rows: bool) -> bool:

@@ -16,7 +16,7 @@ from te_rtc.ops.cast.stacked import quantize_stacked
 from te_rtc.ops.gemm import gemm
 from te_rtc.ops.glue import column_sums, common_dtype, joined
 from te_rtc.training.adapters import Adapter, LowRank
-from te_rtc.training.frozen import Frozen, column_slices, is_ready, shape_of
+from te_rtc.training.frozen import Frozen, column_slices, is_ready
 from te_rtc.training.recipes import Recipe, Role
 
 
@@ -75,7 +75,7 @@ class Linear(NamedTuple):
     def shapes(self) -> list[Shape]:
         """Of the weight's parts."""
         pairs = zip_longest(self.weights, self.frozen)
-        return [shape_of(part.array.shape, frozen and frozen.storage) for part, frozen in pairs]
+        return [frozen.shape(part) if frozen else part.array.shape for part, frozen in pairs]
 
     @property
     def starts(self) -> list[int]:

@@ -109,11 +109,6 @@ def test_the_page_and_these_tests_have_every_argument_that_is_not_acted_on():
 
 
 def test_what_is_missing_says_so():
-    for name in "quantized_model_init", "fp8_model_init":
-        with pytest.raises(NotImplementedError, match="enabled=False"):
-            getattr(te, name)()
-        with getattr(te, name)(enabled=False):
-            assert LINEAR().weight.dtype == torch.float32
     for take in *GEMMS, *ATTENTIONS, *CALLS, partial(te.RMSNorm, 4), adam, GRAPHS:
         with pytest.raises(TypeError, match="biass"):
             take(biass=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from te_rtc.interop import torch_private
+from te_rtc.torch.frozen.trainable import QuantizedWeight
 from te_rtc.torch.frozen.weight import FrozenWeight, GatheredWeight
 from te_rtc.training.frozen import Frozen
 
@@ -16,7 +17,7 @@ class _StandIn(torch.autograd.Function):  # type: ignore[misc]
     """A plain tensor of one element's memory, whose gradient is the weight's."""
 
     @staticmethod
-    def forward(ctx: Any, weight: GatheredWeight) -> Tensor:
+    def forward(ctx: Any, weight: FrozenWeight) -> Tensor:
         return torch.empty_strided(
             weight.shape, (0,) * weight.ndim, dtype=weight.dtype, device=weight.device
         )
@@ -40,7 +41,7 @@ def as_arguments(weights: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], tuple[F
             array = weight.codes
             if weight.storage_name:
                 record = Frozen(weight.storage_name, weight.scales, weight.amax_of_all)
-            if record and isinstance(weight, GatheredWeight):
+            if record and isinstance(weight, (GatheredWeight, QuantizedWeight)):
                 array, record = _StandIn.apply(weight), record._replace(data=array)
         arrays.append(array)
         frozen.append(record)
@@ -53,7 +54,8 @@ def is_thawed(weight: Tensor) -> bool:
 
 def replace_parameter(module: nn.Module, name: str, weight: FrozenWeight) -> None:
     """As the same object where PyTorch allows that, so that no optimizer keeps the old one."""
-    old, new = torch_private.parameters(module)[name], FrozenWeight(weight)
+    old = torch_private.parameters(module)[name]
+    new = weight if isinstance(weight, QuantizedWeight) else FrozenWeight(weight)
     old.grad = None
     try:
         torch.utils.swap_tensors(old, new)
@@ -65,12 +67,13 @@ def replace_parameter(module: nn.Module, name: str, weight: FrozenWeight) -> Non
 def moving_frozen_weights(module: nn.Module, move: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Around nn.Module._apply, which would fail where it cannot swap such a parameter."""
     own = torch_private.parameters(module)
-    frozen = {name: weight for name, weight in own.items() if type(weight) is FrozenWeight}
+    frozen = {name: x for name, x in own.items() if type(x) in (FrozenWeight, QuantizedWeight)}
     own.update(dict.fromkeys(frozen))
     try:
         yield
     finally:
         own.update(frozen)
     for name, weight in frozen.items():
-        if (moved := move(weight)) is not weight:
+        moved = weight.moved(move) if isinstance(weight, QuantizedWeight) else move(weight)
+        if moved is not weight:
             replace_parameter(module, name, moved)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from te_rtc.interop.torch_private import local_shard, parameters
+from te_rtc.torch.frozen.trainable import QuantizedWeight
 from te_rtc.torch.frozen.weight import FrozenWeight, plain
 
 
@@ -18,7 +19,12 @@ def quantize_entries(layer: nn.Module, state_dict: dict[str, Any], prefix: str) 
             continue
         if entry.shape != weight.shape or entry.is_meta:
             continue
+        if isinstance(entry, QuantizedWeight):  # assigning it would make a frozen weight trainable
+            state_dict[prefix + name] = entry = entry.as_frozen()
         given = local_shard(entry)
+        if isinstance(weight, QuantizedWeight) and entry is given:
+            state_dict[prefix + name] = weight.like(entry)
+            continue
         if isinstance(given, FrozenWeight) and own.parts.takes(given.parts):
             continue
         if weight is own and entry is given:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_rtc.core.dtypes import e2m1, e4m3
 from te_rtc.core.formats.scale_layout import WHOLE_LINE
-from te_rtc.core.quantizers import Quantized
+from te_rtc.core.quantizers import Quantized, Quantizer
 from te_rtc.core.spec import Shape
 from te_rtc.interop.abstract import Trace
 from te_rtc.ops.cast.dequantize import dequantize
@@ -29,18 +29,23 @@ class Parts(NamedTuple):
     is_cut: bool = False  # whether each row has a copy of its scales, so that any rows stand alone
 
     @staticmethod
-    def of(values: Tensor, storage: str) -> "Parts":
-        """To the nearest, unless `values` are those of a quantized weight plus a small update."""
-        how = STORAGES[storage]
+    def nearest(values: Tensor, storage: str, how: Quantizer) -> "Parts":
+        """`how` has the storage's layout, but may choose the scales in its own way."""
         if values.is_meta:
             q = quantize(Trace().array(values.dtype, *values.shape), how)
             return _kept(q, storage).map(_on_meta)
+        return _kept(quantize(values.contiguous(), how), storage)
+
+    @staticmethod
+    def of(values: Tensor, storage: str, how: Quantizer | None = None) -> "Parts":
+        """To the nearest, unless `values` are those of a quantized weight plus a small update."""
+        how = how or STORAGES[storage]
         # A GPU casts a weight in less time than it takes to get there.
         working = values.cuda() if values.is_cpu and torch.cuda.is_available() else values
-        parts = _kept(quantize(working := working.contiguous(), how), storage)
-        if parts._would_lose_an_update(working):
+        parts = Parts.nearest(working := working.contiguous(), storage, how)
+        if not values.is_meta and parts._would_lose_an_update(working):
             if parts._is_packed:
-                parts = _kept(quantize(working, how._but(stochastic_rounding=True)), storage)
+                parts = Parts.nearest(working, storage, how._but(stochastic_rounding=True))
             else:  # every process draws the same bits, so that replicas stay equal
                 codes = rounded_at_random(working / parts.cuttable()._factors(), seed=0)
                 parts = parts._replace(

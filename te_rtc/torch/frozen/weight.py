@@ -26,7 +26,8 @@ _UNWRITABLE = (
 )
 _UNTRAINABLE = (
     "requires_grad is True, but this weight is stored quantized and cannot train; leave it "
-    "trainable when you call convert, or call te_rtc.torch.unconvert first"
+    "trainable when you call convert, or call te_rtc.torch.unconvert first. Under FSDP2, "
+    "freeze the layers of quantized_model_init, or build them outside it"
 )
 
 
@@ -157,6 +158,9 @@ class FrozenWeight(Tensor):  # type: ignore[misc]
 
     @data.setter
     def data(self, values: Tensor) -> None:
+        self._assign(values)
+
+    def _assign(self, values: Tensor) -> None:
         if not isinstance(values, FrozenWeight) or values.is_copy:
             parts = self._parts_for(plain(values).detach())
             if self.storage_name and not parts.storage:
@@ -180,7 +184,7 @@ class FrozenWeight(Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         kept = f"{self.storage_name} scales" if self.storage_name else "thawed"
-        return f"FrozenWeight({tuple(self.shape)}, {self.dtype}, {self.device}, {kept})"
+        return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype}, {self.device}, {kept})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = self.clone()

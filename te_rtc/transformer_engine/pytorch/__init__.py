@@ -1,5 +1,6 @@
 """Transformer Engine's PyTorch API."""
 
+from te_rtc.torch.frozen.trainable import QuantizedWeight as QuantizedTensor
 from te_rtc.transformer_engine.pytorch import fp8, optimizers
 from te_rtc.transformer_engine.pytorch.attention import (
     DotProductAttention,
@@ -39,6 +40,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MultiheadAttention",
+    "QuantizedTensor",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",

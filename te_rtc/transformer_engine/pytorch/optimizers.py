@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from te_rtc.core.errors import require_choice
 from te_rtc.interop import torch_private
-from te_rtc.torch.optim import AdamW
+from te_rtc.torch.frozen.trainable import LOSES_UPDATES, QuantizedWeight
+from te_rtc.torch.optim import AdamW, first_state
 from te_rtc.transformer_engine.arguments import check
 
 __all__ = ["FusedAdam"]
@@ -56,10 +58,34 @@ class FusedAdam(AdamW):
     def _update(self) -> Tensor | None:
         for group in self.param_groups:  # a schedule may have changed it
             self._require_decoupled(group)
+            if not self.master_weights and any(map(_needs_master, group["params"])):
+                raise ValueError(f"master_weights is False, but {LOSES_UPDATES}")
         if not self.master_weights:
             params = [param for param, state in self.state.items() if "master_param" in state]
             torch_private.copy_each([self.state[p]["master_param"] for p in params], params)
         return super()._update()
+
+    def initialize_state(self, param: Tensor, store_param_remainders: bool = False) -> None:
+        """As the first step would, so that `set_scaled_state` can give it a better master."""
+        groups = [group for group in self.param_groups if any(x is param for x in group["params"])]
+        if not groups:
+            raise ValueError("param is not among the optimizer's; give it to add_param_group first")
+        self.state[param] = first_state(param, groups[0])
+
+    def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
+        """In float32, and not a copy. A plain float32 parameter is its own master."""
+        masters = ("master_param",) if self.master_weights else ()
+        require_choice("state_name", state_name, ("exp_avg", "exp_avg_sq", *masters))
+        if not self.state.get(param):
+            self.initialize_state(param)
+        return self.state[param].get(state_name, param).detach()
+
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        if unscaled_state.shape != param.shape:
+            raise ValueError(
+                f"unscaled_state has shape {tuple(unscaled_state.shape)}; use {tuple(param.shape)}"
+            )
+        self.get_unscaled_state(param, state_name).copy_(unscaled_state.detach())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Transformer Engine counts the steps of a group, and PyTorch those of a parameter."""
@@ -76,3 +102,7 @@ class FusedAdam(AdamW):
                 "store_param_remainders=False"
             )
         super().load_state_dict({**state_dict, "state": states, "param_groups": groups})
+
+
+def _needs_master(param: Tensor) -> bool:
+    return type(param) is QuantizedWeight and param.grad is not None

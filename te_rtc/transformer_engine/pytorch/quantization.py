@@ -1,7 +1,7 @@
 """`autocast`, which tells the layers their recipe, and what a program can ask about recipes."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from te_rtc.transformer_engine.pytorch.blocks import (
     innermost,
     is_recomputing,
 )
+from te_rtc.transformer_engine.pytorch.module.quantized_weights import ModelInit, model_init
 
 
 @contextmanager
@@ -73,18 +74,23 @@ def _native(recipe: Recipe | None, group: Any) -> training.Recipe:
     return recipe.native
 
 
+@contextmanager
 def quantized_model_init(
     enabled: bool = True,
     recipe: Recipe | None = None,
     preserve_high_precision_init_val: bool = False,
-) -> AbstractContextManager[None]:
-    """Refused unless it is disabled: the layers cannot keep their weights in FP8 alone."""
-    if enabled:
-        raise NotImplementedError(
-            "quantized_model_init is not supported; use enabled=False, and autocast will cast the "
-            "16-bit weights"
-        )
-    return nullcontext()
+) -> Iterator[None]:
+    """The layers that are built in the block keep their GEMMs' weights only as `recipe` casts them.
+
+    With `preserve_high_precision_init_val`, each such weight's `get_high_precision_init_val()`
+    gives its first values, on the CPU, until `clear_high_precision_init_val()` frees them.
+    """
+    preserves = preserve_high_precision_init_val
+    token = model_init.set(ModelInit(_native(recipe, None), preserves) if enabled else None)
+    try:
+        yield
+    finally:
+        model_init.reset(token)
 
 
 fp8_model_init = quantized_model_init

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from te_rtc.interop import torch_private
 from te_rtc.torch import checkpoints, parents, scaling
 from te_rtc.torch.fp8_module import Parts, dense
+from te_rtc.torch.frozen.layers import as_arguments
 from te_rtc.torch.linear import GemmLayer
 from te_rtc.torch.norms import normalize
 from te_rtc.torch.parameters import result_dtype
@@ -17,6 +18,7 @@ from te_rtc.training.layers import Dense, ScalingState
 from te_rtc.training.linear import Linear
 from te_rtc.transformer_engine.pytorch.blocks import clock, innermost, is_recomputing
 from te_rtc.transformer_engine.pytorch.module.main_grads import join_sums, main_grad_of
+from te_rtc.transformer_engine.pytorch.module.quantized_weights import initializing
 from te_rtc.transformer_engine.pytorch.parallel import (
     TensorParallel,
     keeping_marks,
@@ -124,7 +126,7 @@ class GemmModule(Leaf, GemmLayer):
             mark_partial(*(p for p in self.parameters() if "partition_dim" not in vars(p)))
 
     def reset_parameters(self) -> None:
-        with self._tp.own_generator(self.rng_tracker_name):
+        with self._tp.own_generator(self.rng_tracker_name), initializing(self):
             super().reset_parameters()
 
     def _begin(self, is_first_microbatch: bool | None) -> None:
@@ -166,7 +168,11 @@ class GemmModule(Leaf, GemmLayer):
             join_sums(y, self._each("weight"), is_first_microbatch)
 
     def _linear_record(self, index: int, parts: Parts, recasts: bool) -> Linear:
-        linear = super()._linear_record(index, parts, recasts) if self.fp8 else Linear(*parts)
+        if self.fp8:
+            linear = super()._linear_record(index, parts, recasts)
+        else:
+            weights, frozen = as_arguments(parts[0])
+            linear = Linear(weights, parts[1], frozen=frozen)
         if (self.return_bias or self._reduces) and self._returns_bias_of(index):
             linear = linear._replace(biases=())
         # A later micro-batch may change a delayed scale before the input would be cast again.

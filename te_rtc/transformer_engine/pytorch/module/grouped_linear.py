@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from te_rtc.torch.fp8_module import Parts
+from te_rtc.torch.frozen import FrozenWeight
 from te_rtc.torch.grouped import group_ends, group_sizes, rows_of, run_grouped
 from te_rtc.torch.parameters import InitMethod, parameter, require_sizes, result_dtype
 from te_rtc.training import Float8BlockScaling, Float8CurrentScaling
 from te_rtc.training.layers import Dense
 from te_rtc.transformer_engine.arguments import check, device_for
 from te_rtc.transformer_engine.pytorch.module.base import GemmModule
+from te_rtc.transformer_engine.pytorch.module.quantized_weights import quantize_if_asked
 from te_rtc.transformer_engine.pytorch.parallel import TensorParallel
 
 
@@ -65,6 +67,7 @@ class GroupedLinear(GemmModule):
         self._parallelize(*[parallel_mode] * num_gemms)
         self._gathers = self._reduces = False  # the caller moves the tokens
         self.reset_parameters()
+        quantize_if_asked(self)
 
     def _each(self, name: str) -> list[Any]:
         return [getattr(self, name + suffix) for suffix in self._init_methods]
@@ -80,6 +83,8 @@ class GroupedLinear(GemmModule):
         return True
 
     def _is_one_gemm(self, dtype: torch.dtype | None) -> bool:
+        if isinstance(self.weight0, FrozenWeight):  # each has its own scales, and is read in place
+            return False
         has_recipe = isinstance(self._recipe, Float8CurrentScaling | Float8BlockScaling)
         has_kernel = has_recipe if self.fp8 else dtype != torch.float32
         return has_kernel and not (self.fuse_wgrad_accumulation or self.save_original_input)

@@ -15,6 +15,7 @@ from te_rtc.torch.parameters import InitMethod, require_sizes
 from te_rtc.transformer_engine.arguments import check, device_for
 from te_rtc.transformer_engine.pytorch import distributed
 from te_rtc.transformer_engine.pytorch.module.base import GemmModule
+from te_rtc.transformer_engine.pytorch.module.quantized_weights import quantize_if_asked
 from te_rtc.transformer_engine.pytorch.parallel import TensorParallel
 
 Split: TypeAlias = Mapping[str, int] | Sequence[str] | None
@@ -84,6 +85,7 @@ class Linear(_OneGemm):
         self._configure(return_bias, fuse_wgrad_accumulation)
         self._parallelize(parallel_mode)
         self.reset_parameters()
+        quantize_if_asked(self)
 
 
 class LayerNormLinear(_OneGemm, tet.LayerNormLinear):  # type: ignore[misc]
@@ -136,6 +138,7 @@ class LayerNormLinear(_OneGemm, tet.LayerNormLinear):  # type: ignore[misc]
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self._configure(return_bias, fuse_wgrad_accumulation)
         self._parallelize(parallel_mode)
+        quantize_if_asked(self)
 
 
 class LayerNormMLP(GemmModule, tet.LayerNormMLP):
@@ -190,6 +193,7 @@ class LayerNormMLP(GemmModule, tet.LayerNormMLP):
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self._configure(return_bias, fuse_wgrad_accumulation)
         self._parallelize("column", "row")
+        quantize_if_asked(self)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:  # type: ignore[override]
         args = inp, self.activation, is_first_microbatch
