@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -259,3 +260,36 @@ def test_shards_are_traced_back_to_their_layers(process_group, how):
     assert [layer.name for layer in report.layers] == ["1", "0"]
     assert report.skip == ["1"]
     assert report.layers[1].errors.dw == pytest.approx(0.06, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("where", "found"),
+    [("1.weight", "1: its weight"), ("0.bias", "1: its input"), ("2.bias", "2: its output's")],
+)
+def test_a_step_that_is_not_finite_is_not_called_healthy(device, where, found):
+    model = stack()
+    model.get_parameter(where).data.view(-1)[0] = torch.nan
+    report = tet.inspect(model, tokens(), loss=lambda y: y.square().mean())
+    assert str(report).startswith(f"NaNs or infinities first appear in {found}")
+    assert report.layers[0].name == found[0]
+    assert "No layer" not in str(report)
+    assert [layer.errors.dw for layer in report.layers] == [None] * 3
+
+
+def test_a_gradient_of_zeros_measures_no_backward_pass(device):
+    report = tet.inspect(stack(), tokens(), loss=lambda y: 0 * y.sum())
+    assert "Every gradient was zero" in str(report)
+    assert all(layer.errors.y and layer.errors[1:] == (None, None) for layer in report.layers)
+
+
+def test_an_output_of_the_users_own_class():
+    def returning(field):
+        model = stack()
+        model.register_forward_hook(lambda *call: SimpleNamespace(**{field: call[2].square()}))
+        return model
+
+    report = tet.inspect(returning("loss"), tokens())
+    assert len(report.notes) == 1
+    assert all(layer.errors.dw for layer in report.layers)
+    with pytest.raises(TypeError, match="returned a SimpleNamespace, in which inspect finds no"):
+        tet.inspect(returning("logits"), tokens())

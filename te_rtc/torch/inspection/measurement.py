@@ -119,7 +119,7 @@ def _errors(trial: Trial, found: Products, exact: Products) -> Iterator[Errors]:
         of_parts = [[each for part in of_parts for each in part]]
     for (start, end), of_part in zip(_spans(trial), of_parts, strict=True):
         of_y = statistics.error(found.y[..., start:end], exact.y[..., start:end])
-        yield Errors(of_y, of_dx, max(of_part, default=None))
+        yield Errors(of_y, of_dx, statistics.largest(of_part))
 
 
 def _suffers(errors: list[Errors], recipe: Recipe) -> bool:

@@ -20,9 +20,12 @@ _HEADINGS = (
 
 
 class Errors(NamedTuple):
-    """Of a layer's three GEMMs, against 16 bits. None for one that the step does not need."""
+    """The relative errors of a layer's three GEMMs, against 16 bits.
 
-    y: float
+    None stands for a GEMM that the step does not need, or whose result is zero or not finite.
+    """
+
+    y: float | None
     dx: float | None
     dw: float | None  # the largest of the weight's and of its adapters'
 

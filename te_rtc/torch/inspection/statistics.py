@@ -1,6 +1,7 @@
 """What a cast did to an operand, and how far a GEMM's result is from the same in 16 bits."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ class Operand(NamedTuple):
     clipped: float = 0.0
     flushed: float = 0.0
     peak: float = 0.0  # the largest magnitude over the median one
+    nonfinite: float = 0.0  # NaNs and infinities. With any of those, nothing else is measured
 
 
 def rounding_error(dtype: DType) -> float:
@@ -33,6 +35,8 @@ def of_cast(values: Tensor, rounded: Tensor, dtype: DType | None) -> Operand:
     """`rounded` is what is left of `values` in `dtype`. None stands for no cast."""
     if not (nonzero := int(values.count_nonzero())):
         return Operand()
+    if nonfinite := _count_nonfinite(values):
+        return Operand(nonfinite=nonfinite / nonzero)
     sample = _sample(values)
     peak = _peak(values, sample[sample != 0])
     if dtype is None:
@@ -47,21 +51,23 @@ def of_cast(values: Tensor, rounded: Tensor, dtype: DType | None) -> Operand:
 
 def of_stored(values: Tensor, rounded: Tensor) -> Operand:
     """Of a weight whose original is gone. Its zeros are taken for values that were flushed."""
+    if nonfinite := _count_nonfinite(values):
+        return Operand(nonfinite=nonfinite / int(values.count_nonzero()))
     flushed = 1 - int(rounded.count_nonzero()) / rounded.numel()
     # With nearly all values gone, the median of the rest would be an outlier itself.
     sample = _sample(values)
     return Operand(0.0, flushed, _peak(values, sample if flushed > 0.99 else sample[sample != 0]))
 
 
-def error(result: Tensor, exact: Tensor) -> float:
+def error(result: Tensor, exact: Tensor) -> float | None:
     """The largest relative error of the whole matrix, its median row and its median column.
 
     The first alone would hide that a few outliers have cost all other values their precision.
-    It is 0 where there is nothing finite to compare with.
+    It is None if the exact result is all zeros or is not finite, so that nothing can be compared.
     """
     exact = exact.flatten(0, -2) if exact.ndim > 1 else exact[None]
-    if not exact.numel() or not math.isfinite(_amax(exact)):
-        return 0.0
+    if not (exact.numel() and 0 < _amax(exact) < math.inf):
+        return None
     difference, errors = result.reshape(exact.shape) - exact, [0.0]
     if not math.isfinite(_amax(difference)):
         return math.inf
@@ -72,6 +78,10 @@ def error(result: Tensor, exact: Tensor) -> float:
     return max(errors)
 
 
+def largest(figures: Iterable[float | None]) -> float | None:
+    return max((each for each in figures if each is not None), default=None)
+
+
 def _norm(x: Tensor, dim: int | tuple[int, int]) -> Tensor:
     return torch.linalg.vector_norm(x, dim=dim, dtype=torch.float32)
 
@@ -80,14 +90,16 @@ def _amax(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x, math.inf))
 
 
+def _count_nonfinite(x: Tensor) -> int:
+    return x.numel() - int(x.isfinite().count_nonzero())
+
+
 def _sample(values: Tensor) -> Tensor:
     return values.flatten()[:: values.numel() // _SAMPLE | 1].float().abs()
 
 
 def _peak(values: Tensor, sample: Tensor) -> float:
     amax = _amax(values)
-    if not math.isfinite(amax):
-        return math.inf
     if not (amax and len(sample)):
         return 0.0
     median = float(sample.median())

@@ -126,10 +126,16 @@ def _backward(output: Any, loss: Callable[[Any], Tensor] | None) -> list[str]:
         if not isinstance(output, Tensor) or output.numel() != 1:
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise TypeError(f"loss returned {found}; use a tensor of one element")
-    elif isinstance(output, Mapping) and output.get("loss") is not None:
-        output = output["loss"].mean()
+    else:
+        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        output = own.mean() if isinstance(own, Tensor) else output
     results: list[Tensor] = []
     torch_private.tree_map_only(Tensor, results.append, _plain(output))
+    if not results:
+        raise TypeError(
+            f"the model returned a {type(output).__name__}, in which inspect finds no tensor; "
+            "use loss= to give a function that makes a scalar of it"
+        )
     results = [each for each in results if each.requires_grad]
     if not results:
         return ["Nothing needs a gradient, so only the forward pass was measured."]
@@ -137,4 +143,4 @@ def _backward(output: Any, loss: Callable[[Any], Tensor] | None) -> list[str]:
         results[0].backward()
         return []
     torch.autograd.backward(results, [torch.randn_like(each) for each in results])
-    return ["The model returned no loss, so its output got a random gradient."]
+    return ["The model returned no loss, so its output got a random gradient. Pass loss= for one."]

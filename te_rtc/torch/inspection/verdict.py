@@ -7,11 +7,13 @@ from typing import Any, get_args
 
 from te_rtc.torch.inspection.places import Place
 from te_rtc.torch.inspection.report import Advice, Errors, Inspection, Layer
-from te_rtc.torch.inspection.statistics import EXTREME, OUTLYING, Operand
+from te_rtc.torch.inspection.statistics import EXTREME, OUTLYING, Operand, largest
 from te_rtc.training.recipes import has_fp8_attention
 
 _MILDEST_FIRST = None, *get_args(Advice)
-_NAMED = 5  # of the layers in a note
+_NAMED = 5  # how many layers a note names
+_HEALTHY = "# No layer needs another recipe."
+_UNMEASURED = "# Find the cause of those values first. The errors that they reach are not measured."
 
 
 def verdict(measured: Sequence[tuple[Place, Layer]], notes: Iterable[str]) -> Inspection:
@@ -20,10 +22,15 @@ def verdict(measured: Sequence[tuple[Place, Layer]], notes: Iterable[str]) -> In
     for place, layer in measured:
         runs.setdefault(place, []).append(layer)
     layers = {place: _merged(place.name, each) for place, each in runs.items()}
-    origin, headline = _origin(list(layers.values()))
+    in_order = list(layers.values())
+    nonfinite = _first_nonfinite(in_order)
+    origin, headline = nonfinite or _origin(in_order)
+    gradients = [layer.dy for layer in in_order if layer.dy]
+    if gradients and all(each == Operand() for each in gradients):
+        notes = *notes, "Every gradient was zero, so only the forward pass was measured."
     worst_first = sorted(
         layers.items(),
-        key=lambda item: (item[1] is origin, bool(item[1].advice), _largest(item[1].errors)),
+        key=lambda item: (item[1] is origin, bool(item[1].advice), largest(item[1].errors) or 0),
         reverse=True,
     )
     units: dict[tuple[str, bool], Advice] = {}
@@ -36,7 +43,7 @@ def verdict(measured: Sequence[tuple[Place, Layer]], notes: Iterable[str]) -> In
         tuple(layer for _, layer in worst_first),
         [name for (name, _), advice in units.items() if advice != "block scales"],
         [name for (name, _), advice in units.items() if advice == "block scales"],
-        "\n".join(_code(units, fp8_attention)) or "# No layer needs another recipe.",
+        "\n".join(_code(units, fp8_attention)) or (_UNMEASURED if nonfinite else _HEALTHY),
         (headline, *notes),
     )
 
@@ -64,11 +71,19 @@ def _merged(name: str, runs: list[Layer]) -> Layer:
 
 def _worst(kind: Any, records: Iterable[Any]) -> Any:
     columns = list(zip(*filter(None, records), strict=True))
-    return kind(*map(_largest, columns)) if columns else None
+    return kind(*map(largest, columns)) if columns else None
 
 
-def _largest(figures: Iterable[float | None]) -> Any:
-    return max((each for each in figures if each is not None), default=None)
+def _first_nonfinite(layers: list[Layer]) -> tuple[Layer, str] | None:
+    """NaNs spread forward through the layers' inputs, and then back through their gradients."""
+    operands = [(layer, "weight", layer.w) for layer in layers]
+    operands += [(layer, "input", layer.x) for layer in layers]
+    operands += [(layer, "output's gradient", layer.dy) for layer in layers[::-1] if layer.dy]
+    for layer, role, operand in operands:
+        if operand.nonfinite:
+            name = listed([layer.name])
+            return layer, f"NaNs or infinities first appear in {name}: its {role} has some."
+    return None
 
 
 def _origin(layers: list[Layer]) -> tuple[Layer | None, str]:
