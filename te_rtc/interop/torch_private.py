@@ -162,6 +162,11 @@ def compiled_or_checkpointed(wrapper: nn.Module) -> nn.Module | None:
     return wrapper._modules.get("_orig_mod", wrapper._modules.get("_checkpoint_wrapped_module"))
 
 
+def base_of(view: Tensor) -> Tensor | None:
+    """The tensor that it is a view of. PyTorch keeps no such record in inference mode."""
+    return view._base
+
+
 def as_no_view(x: Tensor) -> Tensor:
     """The same memory, which autograd then lets a caller change in place. Nothing may save x."""
     return torch.ops.aten._unsafe_view(x, x.shape)

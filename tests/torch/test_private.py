@@ -107,6 +107,12 @@ def test_compiling_is_told_from_exporting():
         assert torch.export.export(Probe(), (x,), strict=strict).module()(x) == 1
 
 
+def test_the_base_of_a_view():
+    x = torch.ones(4)
+    assert torch_private.base_of(x[1:].view(1, 3)) is x
+    assert torch_private.base_of(x) is None
+
+
 def test_unwatched():
     with FlopCounterMode(display=False), torch_private.unwatched():
         assert torch_private.dispatch_modes() == 0

@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
+import te_rtc.torch as tet
 from te_rtc.torch.convert.hf import masks
 from tests.torch.hf.models import TOKENS, assert_as_exact, batch, rules_run, tiny, transformers
 from tests.torch.toy_models import converted, error
@@ -192,3 +194,42 @@ def test_hidden_states_leave_the_blocks_fused(device):
         got = converted(plain, None)[0](**inputs).hidden_states
     assert counts["transformer_block"] == 2
     assert error(torch.stack(got), torch.stack(plain(**inputs).hidden_states)) < 0.02
+
+
+class NoReads(TorchFunctionMode):
+    """Fails on whatever would make the host wait, if the tensors were on a GPU."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        assert func.__name__ not in ("__bool__", "__contains__", "cpu", "item", "tolist"), func
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+def test_a_step_on_plain_tokens_never_waits_for_the_gpu(device, kind):
+    def step():
+        model(**inputs).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, inputs = converted(tiny(kind))[0].train(), batch(kind)
+    optimizer = tet.optim.AdamW(model.parameters(), max_grad_norm=1.0)
+    step()
+    if device == "cpu":
+        with NoReads():
+            return step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(5):  # the later passes are replayed as graphs
+            step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_plain_tokens_keep_our_attention_while_a_graph_is_captured(kind, monkeypatch):
+    plain, inputs = tiny(kind), batch()
+    model, expected = converted(plain, None)[0], plain(**inputs).logits
+    monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
+    with rules_run() as counts:
+        assert error(model(**inputs).logits, expected) < 0.02
+    assert counts["transformer_block"] == 2

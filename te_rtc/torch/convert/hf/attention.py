@@ -23,7 +23,14 @@ from te_rtc.ops.attention.problem import MAX_DIM
 from te_rtc.torch import functional
 from te_rtc.torch.convert.fp8_attention import in_fp8, recipe_within, warn_of_16_bits
 from te_rtc.torch.convert.hf.eager import eager_function
-from te_rtc.torch.convert.hf.masks import Visibility, compact_mask, tagged_mask, visibility_of
+from te_rtc.torch.convert.hf.masks import (
+    Visibility,
+    compact_mask,
+    is_no_padding,
+    no_padding,
+    tagged_mask,
+    visibility_of,
+)
 from te_rtc.torch.parameters import result_dtype
 
 # Under this name, each converted module has what runs in the place of sdpa.
@@ -32,6 +39,7 @@ FUNCTION = "_te_rtc_attention"
 REPLACES = {"te_rtc": "eager", "te_rtc_default": "sdpa"}
 IMPLEMENTATIONS = "sdpa", *REPLACES
 TENSOR_OPTIONS = "position_bias", "s_aux"
+CACHE_NAMES = "cache", "past_key_values"  # transformers has renamed the argument
 
 _by_config: WeakValueDictionary[int, "FusedAttention"] = WeakValueDictionary()
 
@@ -86,19 +94,41 @@ def _attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return getattr(module, FUNCTION, _theirs)(module, *args, **kwargs)
 
 
+def rule_out_packing(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A base model's pre-hook, which gives a call that has only tokens a mask of ones.
+
+    With no mask, transformers looks for packed sequences even in positions that it has just counted
+    itself. That makes the host wait for the GPU in each step. Under CUDA graph capture, where it
+    cannot wait, it makes a dense mask that our attention cannot use.
+    """
+    if torch.compiler.is_compiling() or model.config._attn_implementation not in IMPLEMENTATIONS:
+        return None
+    given = map(kwargs.get, ("attention_mask", "position_ids", *CACHE_NAMES))
+    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    tokens = next((x for x in inputs if type(x) is Tensor and x.ndim > 1), None)
+    if tokens is None or args[1:] or any(each is not None for each in given):
+        return None
+    return args, kwargs | {"attention_mask": no_padding(tokens)}
+
+
 def _mask(*args: Any, **kwargs: Any) -> Any:
     if args or torch.compiler.is_compiling() or not is_wrapped():
         return sdpa_mask(*args, **kwargs)
-    if (fused := _by_config.get(id(kwargs.get("config")))) is None:
-        return sdpa_mask(**kwargs)
-    return compact_mask(**kwargs) if fused.compact_masks else tagged_mask(**kwargs)
+    return _our_mask(kwargs, additive=False)
 
 
 def _additive_mask(**kwargs: Any) -> Any:
-    fused = None if torch.compiler.is_compiling() else _by_config.get(id(kwargs.get("config")))
-    if fused is None:
+    if torch.compiler.is_compiling():
         return eager_mask(**kwargs)
-    return (compact_mask if fused.compact_masks else tagged_mask)(additive=True, **kwargs)
+    return _our_mask(kwargs, additive=True)
+
+
+def _our_mask(arguments: dict[str, Any], additive: bool) -> Any:
+    if (fused := _by_config.get(id(arguments.get("config")))) is None:
+        return (eager_mask if additive else sdpa_mask)(**arguments)
+    if is_no_padding(arguments.get("attention_mask")):
+        arguments["attention_mask"] = None
+    return (compact_mask if fused.compact_masks else tagged_mask)(additive=additive, **arguments)
 
 
 def is_ours(module: nn.Module) -> bool:

@@ -12,8 +12,9 @@ from te_rtc.interop import torch_private
 from te_rtc.interop.torch_private import children, is_intercepted
 from te_rtc.torch.convert.fp8_attention import in_fp8
 from te_rtc.torch.convert.hf import attention
+from te_rtc.torch.convert.hf.attention import CACHE_NAMES
 from te_rtc.torch.convert.hf.families import Family, JoinParts
-from te_rtc.torch.convert.hf.probe import CACHE_NAMES, Reading
+from te_rtc.torch.convert.hf.probe import Reading
 from te_rtc.torch.convert.lora import is_lora_of, with_adapters
 from te_rtc.torch.convert.replacements import Disguised
 from te_rtc.torch.dropout import torch_settings

@@ -20,6 +20,7 @@ from te_rtc.interop import torch_private
 
 _TAG = "_te_rtc_visibility"
 _LABELS = "_te_rtc_labels"
+_NO_PADDING = "_te_rtc_no_padding"
 
 
 class Lengths(NamedTuple):
@@ -87,6 +88,21 @@ def show_labels(model: object, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"attention_mask": real}
 
 
+def no_padding(tokens: Tensor) -> Tensor:
+    """A padding mask of ones, which `is_no_padding` recognizes without reading the GPU's memory."""
+    one = torch.ones((), dtype=torch.bool, device=tokens.device)
+    mask = one.expand(tokens.shape[:2])
+    for each in one, mask:
+        setattr(each, _NO_PADDING, True)
+    return mask
+
+
+def is_no_padding(mask: object) -> bool:
+    """It also recognizes a view of that mask, such as GPT-2 makes."""
+    base = torch_private.base_of(mask) if isinstance(mask, Tensor) else None
+    return hasattr(mask, _NO_PADDING) or hasattr(base, _NO_PADDING)
+
+
 def compact_mask(*, additive: bool = False, **arguments: Any) -> Visibility | Tensor | None:
     """For models whose blocks are known to pass the mask on unread. It takes O(tokens) memory."""
     if isinstance(mask := arguments.get("attention_mask"), Visibility):
@@ -148,7 +164,8 @@ def _visibility(arguments: dict[str, Any], additive: bool) -> Visibility | None:
             lengths = _lengths(*spans, each.device)
     if window and window >= tokens:
         window = None
-    if lengths is None and window is None and not (additive and causal):
+    # While a CUDA graph is captured, some versions of transformers make even a causal mask dense.
+    if lengths is None and window is None and not (additive and causal) and not is_tracing():
         return None
     dense = partial(_dense(additive), **arguments)
     return Visibility(causal, window, lengths, (batch, 1, tokens, tokens), dense)

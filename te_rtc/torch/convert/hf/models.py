@@ -106,8 +106,18 @@ def _switch_attention(plan: Plan, report: Conversion) -> None:
                 if has_fp8_attention(fp8_attention.recipe_within(layer)):
                     report.attention[plan.names[layer]] = _fp8_outcome(layer, reason)
         for model in _language_models(plan) if is_known and layers else ():
-            if model.config is config and show_labels not in forward_hooks(model):
-                model.register_forward_pre_hook(show_labels, with_kwargs=True)
+            if model.config is config:
+                _hook_masks(model)
+
+
+def _hook_masks(model: PreTrainedModel) -> None:
+    hooks: list[tuple[nn.Module, Any]] = [(model, show_labels)]
+    # Other code may work out packed positions from the tokens, which a mask would then override.
+    if type(model.base_model).forward.__module__.startswith("transformers.models."):
+        hooks.append((model.base_model, attention.rule_out_packing))
+    for module, hook in hooks:
+        if hook not in forward_hooks(module):
+            module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _fp8_outcome(layer: nn.Module, reason_to_keep: str | None) -> str:

@@ -25,7 +25,6 @@ from te_rtc.torch.convert.hf.families import Family, JoinParts
 from te_rtc.torch.convert.patterns import NoMatch
 from te_rtc.training.heads import Heads
 
-CACHE_NAMES = "cache", "past_key_values"  # transformers has renamed the argument
 _BATCH, _TOKENS = 2, 5
 _DROPOUT = 0.25
 _TOLERANCE = 1e-5  # a forward may pass through float32
@@ -166,7 +165,7 @@ class _Probe:
             "attention_mask": self._mask,
             "position_embeddings": tables,
             "position_ids": torch.arange(_TOKENS)[None],
-            **dict.fromkeys(CACHE_NAMES, None if training else self),
+            **dict.fromkeys(attention.CACHE_NAMES, None if training else self),
         }
         given = {name: value for name, value in offered.items() if name in self.parameters}
         caches = any(value is self for value in given.values())
