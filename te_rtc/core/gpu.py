@@ -81,7 +81,10 @@ class Gpu:
         return self.capability == feature.since and not self.forced
 
     def could_offer(self, feature: GemmFeature) -> bool:
-        """Given the right cuBLASLt. A forced GPU has only what every newer card has."""
+        """Whether this GPU has the feature under a recent enough cuBLASLt.
+
+        A forced GPU has only the features that every newer card has.
+        """
         return self.capability in feature.capabilities and (feature.lasts or not self.forced)
 
     def offers(self, feature: GemmFeature) -> bool:

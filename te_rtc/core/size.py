@@ -117,7 +117,10 @@ class Size:
         return int(self._derived(f"{self.name}.bit_length()", self.value.bit_length()))
 
     def __repr__(self) -> str:
-        """Not the value: checks word their errors ahead, and that must not pin anything."""
+        """Hides the value while recording.
+
+        Checks format their messages before they fail, and that must not pin the size.
+        """
         return "<size>" if self.record.is_open else repr(self.value)
 
 

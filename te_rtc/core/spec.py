@@ -92,7 +92,7 @@ def pointer_to(buffer: Buffer | None) -> Pointer | None:
 
 
 def names_of(*buffers: Buffer | None) -> list[str]:
-    """Of those that are present."""
+    """The names of the buffers that are not None."""
     return [buffer.name for buffer in buffers if buffer is not None]
 
 

@@ -40,7 +40,10 @@ class Trace:
 
 @dataclass(eq=False, slots=True)
 class AbstractArray:
-    """Its sizes may be a compiler's symbols. A view shares the memory of its `root`."""
+    """An array with no memory, whose sizes may be a compiler's symbols.
+
+    A view shares the memory of its `root`.
+    """
 
     spec: Spec
     trace: Trace = field(compare=False)
@@ -69,7 +72,10 @@ class AbstractArray:
         return self.select(self.parent.within(root)) if self.parent and self.select else root
 
     def reshape(self, shape: Shape) -> "AbstractArray":
-        """Of a strided view, only the last axis can change, or the first two become one."""
+        """A view.
+
+        If this array is strided, only its last axis may split, or its first two merge.
+        """
         if shape == self.shape:
             return self
         kept, strides = self.ndim - 1, Spec(shape, self.dtype).strides
@@ -133,7 +139,7 @@ def queried_call(function: Callable[..., Any], /, *args: Any, **options: Any) ->
 
 
 def kernels_of(calls: Iterable[Call], gpus: Iterable[Gpu]) -> list[tuple[Kernel, Gpu]]:
-    """Those that the calls would launch, each once."""
+    """The kernels that the calls would launch on these GPUs, each listed once."""
     distinct = {(call.operator, *call.args.items()): call for call in calls}.values()
     plans = ((call.plan(gpu), gpu) for gpu in gpus for call in distinct)
     return list(dict.fromkeys((kernel, gpu) for plan, gpu in plans for kernel in plan.kernels))

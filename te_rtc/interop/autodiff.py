@@ -29,7 +29,7 @@ class CastGradient(NamedTuple):
 
 
 class RaggedFlops(NamedTuple):
-    """Of attention over sequences whose lengths only the device knows."""
+    """What it takes to count the FLOPs of attention when only the device knows the lengths."""
 
     of_pair: int  # of one query and one key
     sequences: int

@@ -93,7 +93,7 @@ def _run(operator: Callable[..., Operator], options: tuple[Any, ...], arrays: Ar
 
 
 def check(operator: Operator, arrays: Arrays) -> Call:
-    """For a caller that keeps a runner of its own, and knows when it still applies."""
+    """Checks a call and does not run it, for a caller that keeps a runner of its own."""
     for name in [name for name, array in arrays.items() if type(array) not in _kinds]:
         _discover(name, arrays)
     return _check(operator, arrays)[1]

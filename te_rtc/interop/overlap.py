@@ -75,7 +75,7 @@ def _may_coincide(call: Call, first: str, second: str) -> bool:
 
 
 def _require_disjoint(call: Call, addresses: dict[str, int]) -> None:
-    """Of two arrays whose bounds meet: an output may still lie in a strided input's gaps."""
+    """Checks two arrays whose bounds meet. An output may still lie in a strided input's gaps."""
     one, other = (_footprint(call.args[name], address) for name, address in addresses.items())
     if np.shares_memory(one, other):
         first, second = (f"out's {name}" if name in call.outputs else name for name in addresses)
@@ -90,7 +90,7 @@ def _bounds(spec: Spec) -> tuple[int, int]:
 
 
 def _footprint(spec: Spec, address: int) -> HostArray:
-    """For NumPy to reason about, never to read: the memory may be a GPU's."""
+    """An array that lets NumPy compare addresses. Never read it, as the memory may be a GPU's."""
     interface = {
         "version": 3,
         "data": (address, True),

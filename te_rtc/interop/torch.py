@@ -51,7 +51,7 @@ class TorchKind(Kind):
 
 
 def runner_of(call: Call) -> Runner:
-    """It leaves the versions of the tensors that it writes to its caller."""
+    """A runner that does not tell autograd of its writes. The caller must raise the versions."""
     if call.device is None:
         return host_runner(call, _as_numpy, _from_numpy)
     return gpu_runner(call, memory_of(call.device))
@@ -92,7 +92,10 @@ def _cpu_allocator(spec: Spec) -> Callable[[], Array]:
 
 
 def _as_numpy(tensor: Array) -> HostArray:
-    """Not Tensor.numpy, which would fix the storage's size for good: FSDP frees weights by it."""
+    """A view of the tensor's memory.
+
+    Tensor.numpy would stop the storage from being resized, and FSDP frees weights by resizing it.
+    """
     spec = Spec(tuple(tensor.shape), as_dtype(tensor.dtype), tensor.stride())
     return array_at(tensor.data_ptr(), spec)
 

@@ -43,7 +43,7 @@ def unwatched() -> AbstractContextManager[Any]:
 
 
 def accumulation_hooks(parameter: Tensor) -> dict[int, Any] | None:
-    """Those of `register_post_accumulate_grad_hook`."""
+    """The hooks that `register_post_accumulate_grad_hook` has added."""
     return parameter._post_accumulate_grad_hooks  # type: ignore[no-any-return]
 
 
@@ -82,13 +82,13 @@ def never_compiled(function: F) -> F:
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In a few launches for all."""
+    """Copies each source to its target, in a few launches for all of them."""
     if targets:
         torch._foreach_copy_(targets, sources)
 
 
 def stamp(tensor: Tensor) -> tuple[object, ...]:
-    """It changes with any write that PyTorch counts. Inference tensors keep no count."""
+    """A value that changes with any write that PyTorch counts. Inference tensors keep no count."""
     return tensor._version, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -104,13 +104,13 @@ def is_fsdp_wrapped(param: Tensor) -> bool:
 
 
 def is_sdpa_replaced() -> bool:
-    """As PyTorch's context parallelism replaces it."""
+    """Whether scaled_dot_product_attention is patched, as PyTorch's context parallelism does."""
     return nn.functional.scaled_dot_product_attention is not _SDPA
 
 
 @constant_to_compiler
 def autocasts_to_float32(operator: str) -> bool:
-    """Of a norm on a GPU, where it depends on PyTorch's version."""
+    """Whether autocast runs this norm in float32 on a GPU, which depends on PyTorch's version."""
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "AutocastCUDA"))
 
 
@@ -138,12 +138,12 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[
 
 
 def wait_for_collective(result: Any) -> None:
-    """Of a c10d operator, which returns its work last."""
+    """Waits for a c10d operator, which returns its work handle last."""
     torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 
 def local_shard(tensor: Any) -> Any:
-    """Of a DTensor, with no autograd in between. Anything else is returned as it is."""
+    """A DTensor's local tensor, with no autograd in between. Anything else is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -168,7 +168,8 @@ def base_of(view: Tensor) -> Tensor | None:
 
 
 def as_no_view(x: Tensor) -> Tensor:
-    """The same memory, which autograd then lets a caller change in place. Nothing may save x."""
+    """The same memory as a tensor that autograd does not take for a view, so that a caller may
+    change it in place. Nothing may save x."""
     return torch.ops.aten._unsafe_view(x, x.shape)
 
 
@@ -177,7 +178,7 @@ def is_fsdp2_module(module: nn.Module) -> bool:
 
 
 def fsdp2_has_run(module: nn.Module) -> bool:
-    """It has then settled how each parameter is gathered."""
+    """Whether FSDP2 has run the module, after which the way it gathers each parameter is fixed."""
     return module._get_fsdp_state()._is_root is not None
 
 
@@ -190,12 +191,14 @@ def fsdp2_records(model: nn.Module) -> dict[tuple[nn.Module, str], Any]:
 
 
 def fsdp2_reshards_partly(record: Any) -> bool:
-    """As it does if `reshard_after_forward` is a number."""
+    """Whether the parameter is resharded over fewer ranks, as a number for `reshard_after_forward`
+    asks."""
     return record.post_forward_mesh_info not in (None, record.mesh_info)
 
 
 def for_each_fsdp2_shard(record: Any, call: Callable[[Tensor], None]) -> None:
-    """For this process's shard now, and for each that a move or a load puts in its place."""
+    """Calls `call` on this process's shard now, and on each that a move or a load puts in its
+    place."""
     reset = record.reset_sharded_param
 
     def reset_and_call() -> None:
@@ -217,27 +220,34 @@ def allows_uneven_inputs(ddp: nn.Module) -> bool:
 
 
 def buffers(module: nn.Module) -> dict[str, Any]:
-    """Its own. An attribute is slower, as it goes through the module's `__getattr__`."""
+    """The module's own buffers.
+
+    This is quicker than an attribute, which goes through `__getattr__`.
+    """
     return module._buffers  # type: ignore[no-any-return]
 
 
 def parameters(module: nn.Module) -> dict[str, Any]:
-    """As `buffers`, with those that are None."""
+    """The module's own parameters, including those that are None."""
     return module._parameters  # type: ignore[no-any-return]
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    """By name, with those that are None or have two names, which `named_children` leaves out."""
+    """The submodules by name, including those that `named_children` leaves out because they are
+    None or have two names."""
     return module._modules  # type: ignore[no-any-return]
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Those before the call, and those after it."""
+    """The hooks that run before the module's forward, and then those that run after it."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def remove_hooks(module: nn.Module, matches: Callable[[Any], bool]) -> None:
-    """Of those around its forward and before a load. Their handles do not survive a copy."""
+    """Removes the matching forward and load hooks.
+
+    Handles cannot do that, since they do not survive a copy of the module.
+    """
     flags = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
     for hooks in (
         module._forward_pre_hooks,
@@ -265,7 +275,7 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def bare_copy(module: nn.Module) -> nn.Module:
-    """With the same attributes and tensors, but no children, hooks or forward of its own."""
+    """A module with the same attributes and tensors, but no children, hooks or patched forward."""
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
     twin._parameters.update(module._parameters)

@@ -22,7 +22,10 @@ def scratch_offsets(plan: Plan) -> list[int]:
 
 
 def offsets_in(workspace: Spec, plan: Plan) -> list[int]:
-    """Of the plan's scratch arrays, if they fit."""
+    """Where each of the plan's scratch arrays starts in the workspace.
+
+    Raises if they do not fit.
+    """
     *offsets, needed = scratch_offsets(plan)
     if workspace.nbytes < needed:
         raise ValueError(

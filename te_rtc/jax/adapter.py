@@ -120,6 +120,6 @@ def _varying_alike(arrays: list[Array]) -> list[Array]:
 
 
 def _typed(grad: Array, like: Any) -> Array:
-    """With its input's dtype and, on a mesh with explicit axes, its sharding."""
+    """The gradient with its input's dtype and, on a mesh with explicit axes, its sharding."""
     grad = grad.astype(like.dtype)
     return jax.reshard(grad, like.sharding) if like.sharding.mesh.explicit_axes else grad

@@ -156,7 +156,10 @@ def _opened(state: Any, recipe: DelayedScaling) -> Mapping[Role, Arrays]:
 
 
 def scales_of(state: State | None, recipe: Recipe | None) -> list[Scale]:
-    """Of one GEMM's input and gradient. Each amax becomes the cotangent of its counts."""
+    """The scales of one GEMM's input and gradient.
+
+    Each amax becomes the cotangent of its counts.
+    """
     if not isinstance(recipe, DelayedScaling):
         if state is not None:
             raise ValueError(f"state is given, but recipe is {recipe}, which has none; use None")

@@ -87,12 +87,12 @@ class Matrix:
 
     @property
     def align(self) -> int:
-        """Of the first element, in bytes, up to 16."""
+        """The alignment of the first element, in bytes, up to 16."""
         return common_align(self.buffer_align, self.pointer.offset)
 
     @property
     def row_align(self) -> int:
-        """Of both ends of every contiguous row, in bytes, up to 16."""
+        """The alignment of both ends of every contiguous row, in bytes, up to 16."""
         lengths = self.cols, *(axis.stride for axis in self.row_axes)
         return common_align(self.align, *(length * self.dtype.size for length in lengths))
 

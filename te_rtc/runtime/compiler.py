@@ -101,7 +101,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu) -> Binary:
 
 
 def is_cached(kernel: Kernel, gpu: Gpu) -> bool:
-    """In memory or on disk. Waits for no compile."""
+    """Whether the kernel is in memory or on disk. It does not wait for a compile in progress."""
     key = _key(kernel, gpu)
     return key in _binaries or disk.read(key, disk.KERNEL) is not None
 
@@ -111,7 +111,7 @@ def is_on_disk(kernel: Kernel, gpu: Gpu) -> bool:
 
 
 def compile_to_disk(kernel: Kernel, gpu: Gpu) -> None:
-    """Ahead of use, so a miss is no error. Raises OSError if the cache cannot be written."""
+    """Compiles ahead of use, so a miss is no error. Raises OSError if the cache is not writable."""
     disk.write(_key(kernel, gpu), disk.KERNEL, _label(kernel, gpu), _payload(_compile(kernel, gpu)))
 
 

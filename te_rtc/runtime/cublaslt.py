@@ -57,7 +57,7 @@ def library() -> Library:
 
 
 def loaded_version() -> Version | None:
-    """None until something has needed the library."""
+    """The library's version, or None if nothing has loaded it yet."""
     return library().version if library.cache_info().currsize else None
 
 
@@ -91,7 +91,10 @@ def _session(context: "Context") -> tuple[int, Gpu]:
 
 @lru_cache(maxsize=_MOST_PROBLEMS)
 def choice(problem: Problem, context: "Context") -> Choice | None:
-    """None if the library has no sound algorithm. The context must be current."""
+    """The problem's algorithm, or None if the library has no sound one.
+
+    The context must be current.
+    """
     found = library()
     try:
         heuristic = Heuristic(found.api, *_session(context), problem)

@@ -59,7 +59,7 @@ def library() -> Library:
 
 @cache
 def _handle(context: Context) -> int:
-    """Kept for good."""
+    """The context's cuDNN handle, which is never destroyed."""
     found = library()
     try:
         return int(found.api.create_handle())

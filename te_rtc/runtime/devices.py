@@ -84,7 +84,8 @@ class Device:
         return self.settle(planner)[1]
 
     def settle(self, planner: Callable[[Gpu], Plan]) -> tuple[Gpu, Plan]:
-        """As `plan`, with the Gpu that it is for: `gpu`, plus what was learnt of cuBLASLt.
+        """Returns `plan`'s result and the Gpu that it is for, which adds cuBLASLt's version and
+        refusals to `gpu`.
 
         The planner must be pure. It is called again for the process's first Matmul, which loads
         the library, and whenever the library refuses one.
@@ -144,7 +145,7 @@ class Context:
     def compile(
         self, kernels: Iterable[Kernel], gpu: Gpu, upcoming: Callable[[], Iterable[Kernel]]
     ) -> None:
-        """Side by side, so that `function` then has only to load each."""
+        """Compiles the missing kernels in parallel, so that `function` has only to load them."""
         if new := [kernel for kernel in kernels if (kernel, gpu) not in self._functions]:
             _require_matching_driver(gpu)
             warmup.compile_missing(new, gpu, upcoming)

@@ -86,7 +86,10 @@ class Executable:
             return self.run(context, (), addresses, stream)
 
     def run(self, context: Context, sizes: _Sizes, addresses: list[int], stream: int) -> None:
-        """In the current context. `sizes` are for `resized`, and empty if there is none."""
+        """Enqueues the steps in `context`, which must be current.
+
+        `sizes` go to `resized`, and are empty if there is none.
+        """
         idle = self._idle[context]
         try:
             bound_for, steps = idle.pop()

@@ -47,7 +47,10 @@ def statistics() -> Statistics:
 
 
 def replaying(launch: Launcher, launches: int, ordinal: int) -> Launcher:
-    """What `launch` does, which must depend on nothing but its arguments."""
+    """Wraps `launch` so that repeated addresses replay a graph.
+
+    Its launches must depend on nothing but its arguments.
+    """
     if launches < _LEAST_LAUNCHES:
         return launch
     cuda, device = driver.api(), devices.get(ordinal)
@@ -99,7 +102,10 @@ def _is_only_caller() -> bool:
 
 
 def _capture(launch: Launcher, addresses: tuple[int, ...]) -> _Graph | None:
-    """None if the driver refuses, as when memory is short. Direct launches then say why."""
+    """The graph, or None if the driver refuses, as when memory is short.
+
+    Direct launches then report any real error.
+    """
     cuda = driver.api()
     stream = check(cuda.cuStreamCreate(int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
     try:

@@ -106,7 +106,7 @@ class Heuristic:
             return Operation(self._api, self.problem)
 
     def first(self) -> "Algorithm | None":
-        """None if cuBLASLt has no sound algorithm."""
+        """cuBLASLt's best algorithm that is free of known faults, or None if it has none."""
         proposed = self._propose(1)
         if not proposed:
             return None
@@ -146,7 +146,7 @@ class Heuristic:
         return [result.algorithm for result in results[: count.value] if not result.status]
 
     def _ask(self, query: Any, *rest: int) -> bool:
-        """False if the library refuses."""
+        """Runs a query about the problem. Returns False if the library refuses the problem."""
         operation, layouts = self.take_operation(), self.layouts
         try:
             query(self._handle, operation.handle, layouts.b, layouts.a, layouts.c, layouts.d, *rest)

@@ -44,7 +44,10 @@ def set_attribute(setter: Callable[..., None], target: int, attribute: int, valu
 
 
 class Layouts:
-    """They never change, so threads share them. `api` is the module nvmath.bindings.cublasLt."""
+    """The matrices' descriptors.
+
+    They never change, so threads share them. `api` is the module nvmath.bindings.cublasLt.
+    """
 
     def __init__(self, api: Any, problem: Problem) -> None:
         self._api, self._batch = api, problem.batch
@@ -78,7 +81,10 @@ class Layouts:
 
 
 class Operation:
-    """It holds some of a call's addresses, so it serves one thread at a time."""
+    """The matmul's descriptor.
+
+    It holds some of a call's addresses, so it serves one thread at a time.
+    """
 
     def __init__(self, api: Any, problem: Problem) -> None:
         a, b, name = problem.a, problem.b, api.MatmulDescAttribute

@@ -36,16 +36,22 @@ def default_workers() -> int:
 
 
 def in_order(jobs: Iterable[Job]) -> list[Job]:
-    """The slowest first, judged by their text. Each rank begins with a share of its own, and comes
-    last to the others' slowest, which by then may be in the cache."""
+    """Sorts jobs for the pool, taking the longest source for the slowest.
+
+    Each rank starts on a share of its own, and reaches the other ranks' slowest last, when they may
+    be in the cache.
+    """
     rank, ranks = local_rank()
     by_size = sorted(jobs, key=lambda job: -sum(map(len, sources_of(job[0].source).values())))
     return list(dict.fromkeys(by_size[rank % ranks :: ranks] + by_size[::-1]))
 
 
 class Pool:
-    """Has threads only while it has work. A job that is dropped has the result None, like one that
-    is done, so a caller that needs the kernel must still ask the compiler for it."""
+    """Runs jobs on threads that exist only while there is work.
+
+    A dropped job's result is None, like a finished one's, so a caller that needs the kernel must
+    still ask the compiler for it.
+    """
 
     def __init__(
         self, work: Callable[[Kernel, Gpu], object], workers: Callable[[], int] = default_workers

@@ -30,7 +30,10 @@ _audience = _Audience()
 
 
 def wait(futures: Collection[Future[None]]) -> None:
-    """Raises the first error of any."""
+    """Waits for the compiles, and shows progress if they are slow.
+
+    Raises the first error of any.
+    """
     start, done = time.perf_counter(), 0
 
     def tick() -> int:
@@ -60,7 +63,7 @@ def _is_due(start: float) -> bool:
 
 
 def _can_draw() -> bool:
-    """Not over a live display of rich's, which puts whole lines above itself."""
+    """Whether stderr is a terminal with no live display of rich's, which would break up a bar."""
     is_terminal = getattr(sys.stderr, "isatty", bool)()
     return is_terminal and not hasattr(sys.stderr, "rich_proxied_file")
 

@@ -10,7 +10,10 @@ _DOMAIN = "te_rtc"
 
 
 def in_range(name: str, function: F) -> F:
-    """Unless a tool is attached it returns `function` itself, so that a call costs no more."""
+    """Wraps `function` in an NVTX range.
+
+    If no tool is attached it returns `function` itself, so that a call costs no more.
+    """
     nvtx = _nvtx()
     return nvtx.annotate(name, domain=_DOMAIN)(function) if nvtx else function
 

@@ -63,7 +63,10 @@ class Evaluator:
         return Pass("inspect", calls, inputs, [x for x in roots_of(wanted) if x in made], {})
 
     def _runner(self, traced: Pass) -> Callable[[int], list[Array]]:
-        """Of a stream. Every run writes to the same buffers, so it can be captured in a graph."""
+        """A function that runs the pass on a given stream.
+
+        Every run writes to the same buffers, so it can be captured in a graph.
+        """
         own, streams = self._memory, [0]
         memory = own._replace(
             allocator=lambda spec: cache(own.allocator(spec)), stream=lambda: streams[0]

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     scratch_bytes: int
 
     def addresses(self, bases: Sequence[int]) -> list[list[int]]:
-        """Those of each call, from those of the owners."""
+        """Each call's addresses, given those of the inputs, the outputs and the scratch arena."""
         flat = list(map(add, map(bases.__getitem__, self.owners), self.offsets))
         return [flat[start:end] for start, end in pairwise((0, *self.ends))]
 
@@ -42,7 +42,7 @@ class _Lifetime:
 
 @dataclass(slots=True)
 class _Room:
-    """Memory that scratch may have, before the call `until`."""
+    """An output or the arena, in which scratch may lie until the call numbered `until`."""
 
     owner: int
     nbytes: float
@@ -50,7 +50,10 @@ class _Room:
     taken: list[tuple[int, int, int, int]] = field(default_factory=list)
 
     def takes(self, life: _Lifetime) -> bool:
-        """Whether it has given `life` a place, which is the lowest free gap."""
+        """Puts `life` in the lowest gap that is free while it lives.
+
+        Returns False if there is none.
+        """
         if life.last >= self.until or life.nbytes > self.nbytes:
             return False
         offset = 0

@@ -53,7 +53,7 @@ def load(traced: Pass, calls: Sequence[Call], ordinal: int, following: Pass | No
 
 
 def _likely_kernels(traced: Pass | None, gpu: Gpu) -> Iterator[Kernel]:
-    """Those that it needs if its inputs are dense, and cuBLASLt refuses nothing."""
+    """The kernels that the pass will need if its inputs are dense and cuBLASLt refuses nothing."""
     gpu = replace(gpu, cublaslt=cublaslt.loaded_version())
     for call, _ in traced.calls if traced else ():
         with suppress(ValueError, SetupError):  # the pass raises it, if it is ever run
@@ -77,7 +77,10 @@ def _load_fixed(call: Call, ordinal: int, gpu: Gpu) -> Loaded:
 def _load_sized(
     origin: Origin, index: int, call: Call, context: Context, gpu: Gpu
 ) -> Loaded | None:
-    """None where the call needs a plan of its own, as when cuBLASLt refuses one of its GEMMs."""
+    """Loads a call through a template that other sizes share.
+
+    Returns None if the call needs a plan of its own, as when cuBLASLt refuses one of its GEMMs.
+    """
     device, sizes = context.device, origin.sizes
     known = origin.plans[index].setdefault((device, gpu), [])
     for template, executable in filter(None, known):

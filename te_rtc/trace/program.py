@@ -18,7 +18,7 @@ Rule: TypeAlias = Callable[..., Value | tuple[Value, ...]]
 
 
 class Origin(NamedTuple):
-    """Of a pass that a template made, and not a trace of its own."""
+    """Where a pass came from, if a template made it and it was not traced itself."""
 
     sizes: tuple[int, ...]
     at: Callable[[tuple[int, ...]], "Pass"]  # the same for other sizes, which may be symbolic
@@ -146,7 +146,7 @@ def _take_flops(tape: Tape) -> tuple[int, tuple[RaggedFlops, ...]]:
 
 
 def _written_by(calls: list[TracedCall]) -> set[AbstractArray]:
-    """In place."""
+    """The arrays that the calls change in place."""
     return {arrays[n].root for call, arrays in calls for n in call.outputs if n in call.args}
 
 

@@ -39,7 +39,7 @@ def template_of(function: Callable[[Sizes], T], sizes: Sizes, expected: T) -> Te
 
 @cache
 def _field_names(kind: type) -> tuple[list[str], list[str]]:
-    """Those that say what a dataclass is, and those that it only carries along."""
+    """A dataclass's fields that take part in comparisons, and those that do not."""
     own = [field for field in fields(kind) if field.init]
     return [f.name for f in own if f.compare], [f.name for f in own if not f.compare]
 
@@ -49,7 +49,7 @@ def _has_identity(kind: Any) -> bool:
 
 
 def _parts(item: Any) -> Sequence[Any] | None:
-    """None for an object that is not looked into."""
+    """The members of a container or a dataclass, or None for any other object."""
     if isinstance(item, tuple | list):
         return item
     if type(item) is dict:

@@ -110,21 +110,27 @@ class QuantFormat(ABC):
 
     @property
     def rounding_seed(self) -> int | None:
-        """Of stochastic rounding. None rounds to nearest."""
+        """The seed of stochastic rounding, or None if values round to nearest."""
         return None
 
     def data_shape(self, shape: Shape, split: int, colwise: bool) -> Shape:
-        """Of one copy of values whose rows are shape[:split]. Raises if they cannot be cast."""
+        """The shape of one copy's data, if the rows are shape[:split].
+
+        Raises if the format cannot hold values of this shape.
+        """
         return shape[split:] + shape[:split] if colwise and self.transposes else shape
 
     @property
     @abstractmethod
     def gemm_mode(self) -> GemmMode | None:
-        """For an operand whose blocks run along k. None for one scale, which any FP8 GEMM takes."""
+        """How cuBLASLt takes an operand whose blocks run along k.
+
+        It is None for a single scale, which any FP8 GEMM takes.
+        """
 
     @abstractmethod
     def scale_layout(self, rows: int, cols: int, colwise: bool) -> ScaleLayout | None:
-        """Of one copy of a rows x cols matrix. None if one float32 scales the whole tensor."""
+        """The layout of one copy's scales, or None if one float32 scales the whole tensor."""
 
     @abstractmethod
     def scale_for(self, amax: HostArray, held: DType, given: HostArray | None) -> Scale:

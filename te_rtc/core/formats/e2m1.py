@@ -19,7 +19,10 @@ _SIGNS = np.array([-0.25 if 0xD7E8 >> i & 1 else 0.25 for i in range(BLOCK)], np
 
 
 def tensor_scale(amax: HostArray) -> HostArray:
-    """What all block scales are multiplied by: amax is then the largest value of both types."""
+    """The factor on all block scales.
+
+    It maps amax to the largest E2M1 value under the largest E4M3 scale.
+    """
     return np.maximum(amax.reshape(()) / np.float32(e2m1.max * e4m3.max), _LEAST_TENSOR_SCALE)
 
 

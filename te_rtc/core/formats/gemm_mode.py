@@ -22,6 +22,6 @@ class GemmMode:
     beside_itself: "GemmMode | None" = None  # the first operand's, if both cannot have this mode
 
     def scale_shape(self, rows: int, k: int) -> tuple[int, int]:
-        """Of the dense array in which cuBLASLt finds the scales."""
+        """The shape of the dense array in which cuBLASLt finds the scales."""
         down, along = map(round_up, map(ceil_div, (rows, k), self.block), self.padding)
         return (along, down) if self.k_first else (down, along)

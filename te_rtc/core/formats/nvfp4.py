@@ -25,7 +25,7 @@ _MODE = GemmMode(
 
 @dataclass(frozen=True, eq=False)
 class Nvfp4Format(QuantFormat):
-    """Its `dtype` is uint8, which holds two values."""
+    """The format of te.NVFP4. Its `dtype` is uint8, and each byte holds two values."""
 
     hadamard: bool = False
     seed: int | None = None

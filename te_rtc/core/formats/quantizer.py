@@ -60,7 +60,10 @@ class Quantizer(ABC):
         return changed
 
     def _keeping_nonfinite(self) -> Self:
-        """As a layer needs it: an infinity makes the inverse scale NaN, and so the GEMM."""
+        """A copy for layers, in which an infinite value makes the inverse scale NaN.
+
+        The GEMM's result is then NaN too, which a loss scaler can see.
+        """
         return self._but(_keeps_nonfinite=True)
 
     def _knowing(self, amax: Any) -> Self:
@@ -77,7 +80,7 @@ class Quantizer(ABC):
 
 
 def fitting_options(epsilon: float, power_of_two: bool) -> dict[str, Any]:
-    """Of the formats that fit a float32 scale to an amax."""
+    """Checks the options of the formats that fit a float32 scale to an amax."""
     require_bool("power_of_two", power_of_two)
     require_number("epsilon", epsilon, 0, dtypes.float32.max)
     return {"epsilon": float(epsilon), "power_of_two": bool(power_of_two)}

@@ -27,7 +27,7 @@ class Window:
 
     @staticmethod
     def of(fp8: DType, margin: float, refit: bool) -> "Window":
-        """Without `refit`, every scale that has been learned fits."""
+        """The window for a recipe's margin. Without `refit`, it accepts every learned scale."""
         target = float(np.float32(fp8.max) * np.float32(2.0**-margin))
         if not refit:
             return Window(target)
@@ -41,7 +41,11 @@ class Window:
         return np.minimum(np.float32(self.target) / amax, np.float32(dtypes.float32.max))
 
     def needs_recast(self, amax: Any, scale: Any) -> Any:
-        """For float32 arrays of NumPy or JAX. A scale of exactly 1 has seen no data."""
+        """Whether `scale` misses the window for this `amax`.
+
+        Both are float32 arrays of NumPy or JAX. A scale of exactly 1 has seen no data yet, so it
+        always misses.
+        """
         landed = amax * scale
         fits = (scale != 1) & (landed >= self.least) & (landed <= self.most)
         return (amax > 0) & (amax < math.inf) & ~fits

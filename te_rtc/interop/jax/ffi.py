@@ -55,7 +55,7 @@ class Metadata(ctypes.Structure):
 
 
 class Metadata_Extension(ctypes.Structure):
-    """Every extension begins with the first three."""
+    """Every extension begins with the first three fields, so any one's type can be read here."""
 
     _fields_ = (
         ("_struct_size", c_size_t),
@@ -114,7 +114,7 @@ class CallFrame(ctypes.Structure):
         return ctypes.string_at(span.ptr, span.len)
 
     def addresses(self) -> list[int]:
-        """Of the operands, and then of the results."""
+        """The addresses of the operands, and then those of the results."""
         args, rets = self.args, self.rets
         return [each.contents.data for each in args.args[: args.size] + rets.rets[: rets.size]]
 
@@ -146,7 +146,7 @@ def register(target: str, platform: str, **stages: Callable[[CallFrame], None]) 
 
 
 def _capsule(stage: Callable[[CallFrame], None]) -> Any:
-    """What `stage` raises becomes an XLA error."""
+    """Wraps `stage` as a C handler. Any exception that it raises becomes an XLA error."""
 
     def handle(address: int) -> Any:
         frame = CallFrame.from_address(address)
@@ -168,6 +168,7 @@ def _capsule(stage: Callable[[CallFrame], None]) -> Any:
 
 
 def _describe(metadata: Metadata) -> None:
-    """XLA asks at registration. The CUDA plugin takes a handler's traits in no other way."""
+    """Answers XLA's query at registration, which is the only way to give the CUDA plugin a
+    handler's traits."""
     metadata.api_version.major_version, metadata.api_version.minor_version = _API_VERSION
     metadata.traits = _COMMAND_BUFFER_COMPATIBLE

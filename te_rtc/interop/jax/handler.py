@@ -32,14 +32,17 @@ _runners: BoundedDict[tuple[bytes, int | None], Runner] = BoundedDict(1 << 14)
 
 
 def prepare(text: bytes, ordinal: int | None) -> Runner:
-    """For a GPU this compiles the kernels. `ordinal` is None for the CPU."""
+    """Makes and remembers the request's runner.
+
+    For a GPU this compiles the kernels. `ordinal` is None for the CPU.
+    """
     asked = request.read(text)
     runner = _reference(asked) if ordinal is None else _kernels(asked, ordinal)
     return _runners.add((text, ordinal), runner)
 
 
 def _addresses(asked: Request, frame: ffi.CallFrame) -> list[int]:
-    """Of the arguments, the outputs and the scratch, with 0 for each that has no buffer."""
+    """The addresses of the arguments, the outputs and the scratch. An empty array gets 0."""
     specs = *asked.call.args.values(), *asked.call.outputs.values()
     sizes, given = [*(spec.size for spec in specs), asked.scratch_bytes], frame.addresses()
     if len(given) != (expected := sum(map(bool, sizes))):
@@ -95,7 +98,8 @@ _IMPORTERS_ENVIRONMENT = _float_environment()
 
 @contextmanager
 def _subnormals_kept() -> Iterator[None]:
-    """XLA's threads flush them to zero."""
+    """Restores the importing thread's floating-point mode, since XLA's threads flush subnormals to
+    zero."""
     own = _float_environment()
     _libc.fesetenv(_IMPORTERS_ENVIRONMENT)
     try:

@@ -34,7 +34,7 @@ class Mapped:
 
 
 def outputs_of(operator: Any, args: Specs) -> Specs:
-    """Of an operator, mapped or not."""
+    """The specs of the results of an operator, which may be a `Mapped` one."""
     if not isinstance(operator, Mapped):
         return flat.outputs(operator, args)
     count = args[operator.names[0]].shape[0]

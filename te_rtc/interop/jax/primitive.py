@@ -32,7 +32,8 @@ class Staged:
 
 
 def _result_types(*args: Any, staged: Staged) -> list[Any]:
-    """With the sharding along explicit mesh axes, and what varies inside shard_map."""
+    """The results' types, with their sharding along explicit mesh axes and the axes along which
+    they vary inside shard_map."""
     call = staged.call
     mesh = max((x.sharding.mesh for x in args), key=lambda mesh: len(mesh.axis_names))
     given = {

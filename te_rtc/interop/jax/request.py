@@ -50,7 +50,7 @@ def write(request: Request) -> str:
 
 
 def read(text: str | bytes) -> Request:
-    """Its call has no device."""
+    """Parses and checks a request. Its call has no device, since XLA chooses that at run time."""
     fields = json.loads(text)
     if fields["version"] != VERSION:
         raise ValueError(
@@ -123,7 +123,7 @@ def _fields(cls: Any) -> dict[str, Any]:
 
 
 def _name_of(cls: type) -> str:
-    """Our own leave out their module, so that they can move."""
+    """The name in a request. te_rtc's own classes leave out their module, so that they can move."""
     return cls.__name__ if _is_own(cls) else f"{cls.__module__}.{cls.__qualname__}"
 
 
@@ -133,7 +133,10 @@ def _is_own(cls: type) -> bool:
 
 @cache
 def own_classes() -> set[Any]:
-    """For a process that runs a program without having traced it, and so has yet to import them."""
+    """Imports and finds every class that a request may name.
+
+    A process that runs a program without tracing it has not imported them yet.
+    """
     for module in pkgutil.walk_packages(import_module("te_rtc.ops").__path__, "te_rtc.ops."):
         import_module(module.name)
     found: set[Any] = set()

@@ -42,7 +42,7 @@ _VERIFIED_IN_PLACE = {*Stored._fields, "mean", "rstd", "summed"}
 
 
 def no_mesh() -> Any:
-    """For tracing one device's code, whose types must not take the caller's mesh."""
+    """A context for tracing one device's code, whose types must not take the caller's mesh."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 

@@ -46,7 +46,7 @@ def attention_fn(q: Array, k: Array, v: Array, **options: Any) -> Array:
 
 
 def _with_one_batch_axis(x: Array, batch: Shape) -> Array:
-    """What all sequences share is not repeated."""
+    """Merges the batch axes into one. An array that all sequences share is not repeated."""
     if x.ndim < 3:
         return x
     if prod(x.shape[:-3]) != 1:

@@ -22,7 +22,8 @@ def activation_rule(
 
 
 def activated(x: Value, name: str, quantize: Quantizer | None = None, **options: Any) -> Value:
-    """With the casts on either side fused in: `quantize`, and the one that x's GEMM asks for."""
+    """The activation, with two casts fused in: `quantize` on its result, and on its gradient the
+    cast that x's GEMM asks for."""
 
     def compute(how: Quantizer | None) -> Array:
         return activation(x.array, name, quantize=how, **options)

@@ -52,7 +52,7 @@ class AdamWResults(NamedTuple, Generic[T]):
 
 
 class Tensors(NamedTuple, Generic[T]):
-    """Of one parameter, in the order of the kernel's struct."""
+    """One parameter's arrays, in the order of the kernel's struct."""
 
     param: T
     grad: T

@@ -37,7 +37,7 @@ def scales_only_rows(job: TileJob) -> bool:
 
 
 def plan_rows(gpu: Gpu, job: TileJob) -> Plan | None:
-    """None if `job` needs the tile kernel."""
+    """The row kernel's launch for `job`, or None if it needs the tile kernel."""
     values, target = job.values, job.rowwise
     x = values.inputs[0]
     plain = values.transform == "Identity" and not values.row_index and x.dtype is job.held

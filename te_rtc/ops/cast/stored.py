@@ -87,7 +87,7 @@ def values_of(
 
 
 def pruned_format(fmt: QuantFormat | None, read: Stored[bool]) -> QuantFormat | None:
-    """Without the colwise copy, if nothing reads that."""
+    """The format without its colwise copy, if nothing reads that copy."""
     colwise = read.colwise_data or read.colwise_scale_inv or read.colwise_amax
     if fmt and fmt.layout == "both" and not colwise:
         return fmt.but(layout="rowwise")

@@ -185,7 +185,10 @@ def _lone_matmul(plan: Plan, target: Pointer) -> Matmul | None:
 
 
 def _is_16_bit(step: Matmul) -> bool:
-    """And not thin: so it is aligned throughout, as the kernels that have epilogues need."""
+    """Whether the GEMM is in 16 bits and not thin.
+
+    It is then aligned throughout, as cuBLASLt's kernels with epilogues need.
+    """
     thin = min(step.m, step.n, step.k) < THIN
     return step.a.dtype is step.dtype and step.dtype.size == 2 and not thin
 

@@ -118,7 +118,7 @@ class Operand:
         return self.packed is not None and self.packed.rotated
 
     def with_row_scales(self, mode: GemmMode) -> "Operand":
-        """Its one scale, repeated as `mode` has them for each kept line."""
+        """The operand with its single scale repeated for each kept line, as `mode` expects."""
         assert self.scales is not None
         block = mode.block if self.k_last else mode.block[::-1]
         layout = ScaleLayout(*self._stored_shape, block, dtypes.float32, "logical", (1, 1))
@@ -179,7 +179,10 @@ class Operand:
         return replace(self, data=wide, scales=None), scratch + plan_job(gpu, job)
 
     def unpacked(self, gpu: Gpu, dtype: DType, unrotated: bool) -> tuple["Operand", Plan]:
-        """As `widened`, but for the tensor's scale. That is exact, unless a rotation is undone."""
+        """As `widened`, but leaves the tensor's scale to the GEMM's alpha.
+
+        The values are then exact, unless a rotation is undone.
+        """
         assert self.packed is not None
         name = f"gemm.wide_{self.name}"
         wide, plan = self.packed.unpacked(gpu, name, dtype, scaled=False, unrotated=unrotated)

@@ -128,7 +128,11 @@ class PlainGemm:
         return "the operands' scales differ; both must be of one kind, with blocks along k"
 
     def _with_row_scales(self) -> "PlainGemm | None":
-        """With a scale for each row of both operands, if one has such and the other can have."""
+        """This GEMM with a scale for each row of both operands.
+
+        Returns None unless one operand has such scales, and the other has them too or has a single
+        scale.
+        """
         mode = self.a.mode or self.b.mode
         if not (mode and mode.feature is GemmFeature.ROW_SCALES):
             return None

@@ -116,7 +116,11 @@ class Stage:
         return factor
 
     def _copied(self, operand: Operand, form: Form, k: int) -> Factor:
-        """In a batch, a matrix's padding is the next one's first rows: their sums are dropped."""
+        """Copies the operand to scratch.
+
+        In a batch, the next matrix's first rows serve as a matrix's padding, and their sums are
+        dropped.
+        """
         shared, rows = self._batch_stride(operand) == 0, math.prod(operand.kept)
         source = operand.matrix(() if shared else self.batch)
         target = self.scratch(operand.name, form.dtype, source.rows + form.rows - rows, k)

@@ -13,7 +13,10 @@ from te_rtc.ops.tile import copy
 
 
 def plan_into_window(gpu: Gpu, plain: PlainGemm, d: Buffer) -> Plan:
-    """cuBLASLt writes there itself if its step is all that touches the result."""
+    """cuBLASLt writes the columns itself if no other step touches the result.
+
+    Otherwise the result goes through dense scratch.
+    """
     window, stage = as_matrix(d, plain.split), Stage(gpu)
     dense = stage.scratch("window", d.dtype, window.rows, window.cols)
     plan = plain.plan(gpu, dense)

@@ -89,7 +89,10 @@ class RowActivation(_Activation):
         return self.sinks(rows.sums, rows.x).reference(values, NO_CAST_ARGS), dots
 
     def plan(self, gpu: Gpu, rows: Rows[Buffer], out: Stored[Buffer], measured: bool) -> Plan:
-        """By the tile kernel. If the values are `measured`, out.amax has their amax already."""
+        """Applies the activation in the tile kernel.
+
+        If `measured`, out.amax already holds the amax.
+        """
         sums, x, weights = rows
         if x is None:
             keeps_zero = any(f.at(np.zeros(()), self._options)[0] == 0 for f in self._functions)
@@ -103,7 +106,10 @@ class RowActivation(_Activation):
         return self.sinks(sums, x).plan(gpu, weighed(values, pointer_to(weights)), cast, out)
 
     def plan_dots(self, gpu: Gpu, rows: Rows[Buffer], dots: Buffer, out: Stored[Buffer]) -> Plan:
-        """Of dense arrays. It leaves the values measured, if their cast `measures`."""
+        """Computes each row's dot product, from dense arrays.
+
+        If the cast `measures`, the same kernel leaves the values' amax in out.amax.
+        """
         (count, cols), warps = rows.sums.shape, _DOTS_THREADS // WARP
         shared_bytes = warps * float32.size
         resident = gpu.resident_blocks(_DOTS_THREADS, _DOTS_REGISTERS, shared_bytes)

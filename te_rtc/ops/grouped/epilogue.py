@@ -44,7 +44,10 @@ class ActivatedConfig(GroupedConfig):
 def fusion_for(
     gpu: Gpu, problem: Problem, activation: RowActivation, rows: Rows[Buffer]
 ) -> Fusion | None:
-    """What the epilogue could do. It takes gated activations, in whole blocks of 16-bit sums."""
+    """How the GEMM's epilogue could take the activation, or None if it cannot.
+
+    It needs Hopper, a gated activation, and 16-bit sums in whole blocks.
+    """
     sums, fmt = rows.sums, activation.format
     if not gpu.has(Feature.WARPGROUP_MMA) or activation.halves != 2 or sums.dtype.size != 2:
         return None

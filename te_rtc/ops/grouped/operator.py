@@ -109,7 +109,8 @@ class GroupedGemm(Operator[GroupedArgs, GroupedResults]):
     def sharding_rules(
         self, args: GroupedArgs[Buffer], out: GroupedResults[Buffer]
     ) -> list[ShardingRule]:
-        """Along the two axes that have no groups, since offsets count from the start of theirs."""
+        """Only the two axes without groups can be sharded, since the offsets count from the start
+        of the whole grouped axis."""
         problem, d = self.problem(args), out.d
         a, b = problem.a.operand, problem.b.operand
         rules = joined(ShardingRule({d.name: d.ndim - 1}, 0), [(b, b.kept_axes[0])])

@@ -37,7 +37,10 @@ class Matrices:
         return self.pointer, i64(self.group_stride if self.groups else 0), i64(self.pitch)
 
     def tensor_map(self, lines: int) -> TensorMap:
-        """For tiles of so many lines. Five axes make each group's edges the map's own."""
+        """A map whose box has this many lines.
+
+        The groups get an axis of their own, so that TMA clips a box at its group's edges.
+        """
         size = self.dtype.size
         panel, pitch = PANEL_BYTES // size, self.pitch * size
         shape, box = (self.rows, self.cols), (panel if self.down else lines, panel)
@@ -76,7 +79,10 @@ def _turned(operand: Operand) -> Operand:
 
 
 def _in_place(operand: Operand, down: bool) -> Matrices | None:
-    """With the kept axis as the rows."""
+    """The operand where it lies, with its kept axis as the rows.
+
+    None if TMA cannot read it there.
+    """
     data, (rows,), (cols,) = operand.data, operand.kept, operand.summed
 
     def stride(axes: tuple[int, ...]) -> int:

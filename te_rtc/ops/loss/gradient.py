@@ -125,7 +125,11 @@ def linear_loss_rule(
 
 
 def _unpadded(grad: Array, weight: Value) -> Array:
-    """No needless view, into which PyTorch would not add a tied weight's other gradient."""
+    """Drops the padded classes.
+
+    It makes no view if there are none, because PyTorch would not add a tied weight's other gradient
+    into a view.
+    """
     classes = weight.array.shape[0]
     return grad if grad.shape[0] == classes else grad.narrow(0, 0, classes)
 

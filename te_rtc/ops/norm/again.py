@@ -47,7 +47,7 @@ class NormAgain(Operator[NormAgainArgs, Stored]):
         return self.forward.outputs(args.of_forward).y
 
     def reference(self, args: NormAgainArgs[HostArray]) -> Stored[HostArray]:
-        """That of the forward pass works in float64, whose statistics were saved rounded."""
+        """Repeats the forward reference, whose float64 statistics were rounded when saved."""
         return self.forward.reference(args.of_forward).y
 
     def plan(self, gpu: Gpu, args: NormAgainArgs[Buffer], out: Stored[Buffer]) -> Plan:

@@ -106,7 +106,10 @@ def set_norm_backend(
 
 
 def fix_switches() -> None:
-    """For a rule, whose passes are traced once and replayed with no further look at them."""
+    """Forbids later changes.
+
+    A rule calls this, since its passes keep the operators that they were traced with.
+    """
     with _lock:
         _choice().is_traced = True
 

@@ -144,7 +144,7 @@ class CudnnNormForward(NormForward, _OnCudnn):
 def _finish_cast(
     builder: _Builder, sinks: Sinks, cast: CastArgs[Buffer], out: Stored[Buffer]
 ) -> None:
-    """From the graph's rowwise bytes and its amax, to every part of the result."""
+    """Fills in every part of the result from the graph's rowwise bytes and its amax."""
     gpu, y, largest = builder.gpu, builder.operands["y"], builder.operands["amax"]
     job = sinks.job(Values((as_matrix(largest),)), cast, out)
     if job.rowwise and y is not out.data:

@@ -19,7 +19,7 @@ def matrix_of(buffer: Buffer | None) -> Matrix | None:
 
 
 def required(name: str, buffer: Buffer | None) -> Buffer:
-    """For an argument that only LayerNorm has."""
+    """Checks that an argument which only LayerNorm has was given."""
     if buffer is None:
         raise TypeError(f"{name} is of type NoneType; use an array")
     return buffer

@@ -94,7 +94,7 @@ class _Rope:
             raise ValueError(f"{name} is given without gamma; pass gamma for QK-norm, or drop it")
 
     def _spread(self, table: HostArray) -> HostArray:
-        """In float64, with x's axes."""
+        """The table in float64, with axes that broadcast against x's."""
         table = table.astype(np.float64)
         table = (table if table.ndim == 3 else table[None])[:, :, None]
         if "b" not in self.layout:

@@ -29,7 +29,10 @@ class PackedRopeGradients(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class PackedRopeBackward(Operator[PackedRopeArgs, PackedRopeGradients]):
-    """For the layout "bshd". It saves joining three gradients afterwards."""
+    """Writes all three gradients into one array, so that nothing joins them later.
+
+    The layout must be "bshd".
+    """
 
     of_q: RopeBackward
     of_k: RopeBackward

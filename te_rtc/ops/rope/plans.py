@@ -51,7 +51,7 @@ class RopeJob:
     target_offset: int = 0  # in bytes, where the target is some of the columns of its buffer
 
     def _strides(self, array: Buffer) -> dict[str, int]:
-        """By letter, without the axes along which the array does not vary."""
+        """The array's strides by axis letter, without the axes along which it does not vary."""
         is_table = array is self.cos or array is self.sin
         axes = "d" if array is self.gamma else "bsd"[-array.ndim :] if is_table else self.axes
         each = zip(axes, array.shape, array.strides, strict=True)

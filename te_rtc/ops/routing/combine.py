@@ -43,7 +43,10 @@ def combine(x: Array, routing: Routing, dtype: DType, weights: Array | None = No
 
 
 def weight_gradients(dy: Array, x: Array, routing: Routing, weights: Array) -> WeightGradients:
-    """Of `combine`, for the gradient dy of its result. A slot with no expert gets zero."""
+    """The gradient of `combine`'s weights, given dy for its result.
+
+    A slot with no expert gets zero.
+    """
     return call(WeightGradient, (), WeightGradientArgs(dy, x, routing.rows, weights))
 
 

@@ -20,7 +20,7 @@ from te_rtc.ops.routing.sort import Routing
 
 
 def by_row(x: Array, routing: Routing) -> Array:
-    """From a number for each slot, a float32 for each row. A row with no slot gets zero."""
+    """Gives each row its slot's value of x, in float32. A row with no slot gets zero."""
     return call(Pick, (float32,), PickArgs(x, routing.slots)).y
 
 

@@ -28,7 +28,7 @@ def dense(stage: Stage, x: Buffer | None) -> Pointer | None:
 
 
 def weighed(values: Values, weights: Pointer | None) -> Values:
-    """With each row multiplied by its own of the float32 `weights`, if there are any."""
+    """The values with row i multiplied by the float32 weights[i], if there are weights."""
     if weights is None:
         return values
     transform, options = f"WeighRows<{values.transform}>", (weights, values.options)

@@ -45,7 +45,7 @@ class Routing(NamedTuple, Generic[T]):
 
 
 def sort_slots(top_k_index: Array, experts: int) -> Routing:
-    """For int32 or int64 ids [..., k]. One outside [0, experts) is a slot with no expert."""
+    """Sorts int32 or int64 expert ids [..., k]. An id outside [0, experts) means no expert."""
     return call(SortSlots, (experts,), SortArgs(top_k_index))
 
 

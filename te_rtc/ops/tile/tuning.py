@@ -52,7 +52,9 @@ def choose(gpu: Gpu, job: TileJob) -> Tuning:
 
 
 def _for_nvfp4(job: TileJob) -> Tuning:
-    """Not measured. Arithmetic is the limit, and each copy is written in runs of whole sectors.
+    """These tiles have not been timed.
+
+    They assume that arithmetic is the limit, and they write each copy in runs of whole sectors.
 
     The values stop in shared memory anyway, where a ring would leave room for fewer blocks.
     """

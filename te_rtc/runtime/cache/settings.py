@@ -37,7 +37,7 @@ class Settings:
 
     @property
     def folders(self) -> tuple[Path, ...]:
-        """In the order in which they are searched."""
+        """The cache's folders, in the order in which they are searched."""
         return tuple(dict.fromkeys((self.folder, *self.read_only)))
 
     def is_lost(self, folder: Path) -> bool:
@@ -49,7 +49,10 @@ class Settings:
 
 
 def _path(text: str) -> Path:
-    """With no links, so that one folder has one name. Path's methods raise where these do not."""
+    """Resolves links, so that one folder has one name.
+
+    It avoids Path's own methods, which raise in cases where those of os.path do not.
+    """
     try:
         return Path(os.path.realpath(os.path.expanduser(text)))
     except FileNotFoundError:  # a relative path, and the working directory is gone

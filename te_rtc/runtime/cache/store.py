@@ -43,7 +43,7 @@ def read(key: str, suffix: str) -> bytes | None:
 
 
 def keys(suffix: str) -> set[str]:
-    """Of the entries of one kind in every folder, whether or not `read` would accept them."""
+    """The keys of all folders' entries of one kind, whether or not `read` would accept them."""
     found: set[str] = set()
     for place in Settings.now().folders:
         with suppress(OSError):
