@@ -8,6 +8,7 @@ from te_rtc.core.libraries import CublasFault, Version
 from te_rtc.core.matmul import Problem
 
 MIN_CAPABILITY = 80
+WARP = 32  # threads
 _REGISTERS = 65536  # of an SM
 _RESERVED_SHARED = 1024  # bytes that the driver adds to each block
 _MOST_BLOCKS = 16  # that every SM can hold

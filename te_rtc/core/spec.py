@@ -1,7 +1,7 @@
 """What an operator knows of an array: everything but its values and its address."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ from te_rtc.core.dtypes import DType, as_dtype, float32
 from te_rtc.core.pointer import Pointer
 
 VECTOR_BYTES = 16  # the widest access, and so the most alignment that any plan asks about
+ARENA_ALIGN = 256  # of arrays that share a buffer, as a GPU's allocator aligns whole arrays
 
 Shape: TypeAlias = tuple[int, ...]
 HostArray: TypeAlias = NDArray[Any]
@@ -89,6 +90,14 @@ class Buffer(Spec):
 
 def pointer_to(buffer: Buffer | None) -> Pointer | None:
     return None if buffer is None else buffer.pointer
+
+
+def arena_offsets(specs: Iterable[Spec]) -> list[int]:
+    """Where each array starts if all lie in one buffer, and last that buffer's size."""
+    offsets = [0]
+    for spec in specs:
+        offsets.append(offsets[-1] + round_up(spec.nbytes, ARENA_ALIGN))
+    return offsets
 
 
 def names_of(*buffers: Buffer | None) -> list[str]:

@@ -4,10 +4,9 @@ from contextvars import ContextVar
 
 from te_rtc.core.plan import Plan
 from te_rtc.core.quantizers import Array
-from te_rtc.core.spec import VECTOR_BYTES, Spec, round_up
+from te_rtc.core.spec import VECTOR_BYTES, Spec, arena_offsets
 
 WORKSPACE = "workspace"  # its name among a call's arguments, where no operator looks for it
-_SCRATCH_ALIGN = 256  # as a GPU's allocator aligns whole arrays
 
 # Set for the length of one function of the array API, by te.with_workspace.
 supplied: ContextVar[Array | None] = ContextVar("workspace", default=None)
@@ -15,10 +14,7 @@ supplied: ContextVar[Array | None] = ContextVar("workspace", default=None)
 
 def scratch_offsets(plan: Plan) -> list[int]:
     """Where each of the plan's scratch arrays starts in one buffer, and last that buffer's size."""
-    offsets = [0]
-    for spec in plan.scratch.values():
-        offsets.append(offsets[-1] + round_up(spec.nbytes, _SCRATCH_ALIGN))
-    return offsets
+    return arena_offsets(plan.scratch.values())
 
 
 def offsets_in(workspace: Spec, plan: Plan) -> list[int]:

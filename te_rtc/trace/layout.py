@@ -8,10 +8,10 @@ from itertools import pairwise
 from operator import add, attrgetter
 from typing import NamedTuple
 
-from te_rtc.core.spec import Spec, Specs, round_up
+from te_rtc.core.spec import ARENA_ALIGN, Spec, Specs, round_up
 from te_rtc.interop.abstract import AbstractArray, checked_call
 from te_rtc.interop.kind import Call
-from te_rtc.trace.program import ARENA_ALIGN, Pass
+from te_rtc.trace.program import Pass
 
 
 class Layout(NamedTuple):

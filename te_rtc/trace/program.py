@@ -7,12 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from te_rtc.core import dtypes
 from te_rtc.core.quantizers import Array
-from te_rtc.core.spec import Spec, round_up
+from te_rtc.core.spec import Spec, arena_offsets
 from te_rtc.interop.abstract import AbstractArray, TracedCall
 from te_rtc.interop.autodiff import RaggedFlops, Tape, Value
 from te_rtc.ops.glue import add
-
-ARENA_ALIGN = 256  # as a GPU's allocator aligns whole arrays
 
 Rule: TypeAlias = Callable[..., Value | tuple[Value, ...]]
 
@@ -154,9 +152,7 @@ def _pack(
     tape: Tape, arrays: list[AbstractArray]
 ) -> tuple[list[AbstractArray], dict[AbstractArray, tuple[AbstractArray, int]]]:
     """An arena if there are any arrays, and the place of each in it."""
-    offsets = [0]
-    for array in arrays:
-        offsets.append(offsets[-1] + round_up(array.spec.nbytes, ARENA_ALIGN))
+    offsets = arena_offsets(array.spec for array in arrays)
     arena = tape.array(dtypes.uint8, offsets.pop())
     places = {array: (arena, offset) for array, offset in zip(arrays, offsets, strict=True)}
     return [arena] if arrays else [], places

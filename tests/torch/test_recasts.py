@@ -7,9 +7,9 @@ import te_rtc.torch as tet
 from te_rtc.core.dtypes import bfloat16
 from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.core.plan import Launch
-from te_rtc.core.spec import Spec
+from te_rtc.core.spec import ARENA_ALIGN, Spec
 from te_rtc.torch.fp8_module import dense
-from te_rtc.trace.program import ARENA_ALIGN, Program
+from te_rtc.trace.program import Program
 from te_rtc.training import layers
 from te_rtc.training.linear import Linear
 from tests.torch.steps import CURRENT, RECIPES, WIDTH, assert_identical, batch, passes

@@ -8,9 +8,9 @@ import pytest
 from te_rtc import training
 from te_rtc.core.dtypes import bfloat16, int32
 from te_rtc.core.gpu import ARCHITECTURES
-from te_rtc.core.spec import Spec
+from te_rtc.core.spec import ARENA_ALIGN, Spec
 from te_rtc.trace.layout import lay_out
-from te_rtc.trace.program import ARENA_ALIGN, Program
+from te_rtc.trace.program import Program
 from te_rtc.training import layers, state
 from te_rtc.training.heads import Heads
 from te_rtc.training.linear import Linear

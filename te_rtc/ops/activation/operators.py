@@ -121,7 +121,7 @@ def _keeps_nonfinite(fmt: QuantFormat | None) -> bool:
 
 
 @dataclass(frozen=True)
-class _Activation:
+class ActivationBase:
     name: str
     split_axis: int = -1  # x is [..., halves * n], or with -2 [..., halves, n]
     alpha: float | None = None
@@ -200,7 +200,7 @@ class ForwardArgs(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Forward(_Activation, Operator[ForwardArgs, Stored]):
+class Forward(ActivationBase, Operator[ForwardArgs, Stored]):
     """y = f(x), or f(a) * g(b)."""
 
     format: QuantFormat | None = None
@@ -242,7 +242,7 @@ class BackwardArgs(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Backward(_Activation, Operator[BackwardArgs, Stored]):
+class Backward(ActivationBase, Operator[BackwardArgs, Stored]):
     """dx from `dy` and the forward input `x`; with `dbias`, also its sum over the rows."""
 
     dbias: bool = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType
 from te_rtc.core.formats import QuantFormat, e2m1, numerics
-from te_rtc.core.gpu import Gpu
+from te_rtc.core.gpu import WARP, Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.core.plan import Launch, Plan, i32, i64
 from te_rtc.core.pointer import Pointer
@@ -16,7 +16,7 @@ from te_rtc.ops.matrix import Matrix, as_matrix, split_at
 from te_rtc.ops.scaling import grid_argument
 from te_rtc.ops.tile import copy
 
-_WORD, _WARP = 4, 32
+_WORD = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Packed:
         grid, words = self.scales.grid(), source.cols // _WORD
         config = UnpackConfig(dtype, grid.strides is None, self.rotated and unrotated)
         across, down = (
-            ceil_div(words, _WARP),
+            ceil_div(words, WARP),
             ceil_div(source.rows, config.warps * config.warp_rows),
         )
         args = (
@@ -117,4 +117,4 @@ class Packed:
             result,
         )
         kernel = Kernel("nvfp4/unpack.cu", "unpack", config)
-        return plan + Plan((Launch(kernel, down * across, config.warps * _WARP, args),))
+        return plan + Plan((Launch(kernel, down * across, config.warps * WARP, args),))

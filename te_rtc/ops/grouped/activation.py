@@ -8,16 +8,16 @@ import numpy as np
 
 from te_rtc.core.dtypes import DType, as_dtype, float32
 from te_rtc.core.formats import QuantFormat, Scaling
-from te_rtc.core.gpu import Gpu
+from te_rtc.core.gpu import WARP, Gpu
 from te_rtc.core.kernel import CudaType, Kernel
 from te_rtc.core.plan import Argument, Launch, Plan, i32, i64
 from te_rtc.core.record import T
 from te_rtc.core.spec import Buffer, HostArray, Shape, Spec, ceil_div, pointer_to
-from te_rtc.ops.activation.operators import _Activation
+from te_rtc.ops.activation.operators import ActivationBase
 from te_rtc.ops.cast.sinks import Sinks
 from te_rtc.ops.cast.stored import NO_CAST_ARGS, CastArgs, Stored
 from te_rtc.ops.matrix import as_matrix
-from te_rtc.ops.routing.rows import WARP, vector_for, weighed
+from te_rtc.ops.routing.rows import vector_for, weighed
 from te_rtc.ops.scaling import Amax, amax_argument
 from te_rtc.ops.tile import Values
 
@@ -46,7 +46,7 @@ class DotsConfig:
 
 
 @dataclass(frozen=True)
-class RowActivation(_Activation):
+class RowActivation(ActivationBase):
     format: QuantFormat | None = None
 
     @property

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from te_rtc.core.dtypes import DType
-from te_rtc.core.gpu import Gpu
+from te_rtc.core.gpu import WARP, Gpu
 from te_rtc.ops.grouped.factor import SCALE_BLOCK
 from te_rtc.ops.grouped.staging import PANEL_BYTES
 
-WARP, WARP_ROWS = 32, 16
+WARP_ROWS = 16
 _SINK_PANEL_BYTES = WARP_ROWS * PANEL_BYTES
 _SMALL_MEMBERS = 512  # bytes of shared memory
 _FEW_STAGES = 8  # of k, up to which the epilogue counts for more than one more stage in flight

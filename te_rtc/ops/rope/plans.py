@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 from te_rtc.core.dtypes import DType, float32
-from te_rtc.core.gpu import Gpu
+from te_rtc.core.gpu import WARP, Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.core.plan import Argument, Launch, Plan, f32, i64
 from te_rtc.core.spec import VECTOR_BYTES, Buffer, ceil_div, common_align, pointer_to
 from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 
 MAX_HEAD_SIZE = 1024  # a warp holds a head in registers
-_WARP = 32
 _THREADS = 128
 _LOADS = 8  # that a thread has in flight, besides those of the tables
 
@@ -87,7 +86,7 @@ class RopeJob:
     def configure(self, transpose: bool) -> RopeConfig:
         dim, width = int(self.source.shape[-1]), self._width()
         slots_of_head = ceil_div(dim, 2 * width)
-        lanes = min(_WARP, 1 << (slots_of_head - 1).bit_length())
+        lanes = min(WARP, 1 << (slots_of_head - 1).bit_length())
         slots, inputs = ceil_div(slots_of_head, lanes), 2 if self.x else 1
         weight = (self.gamma or self.source).dtype
         return RopeConfig(

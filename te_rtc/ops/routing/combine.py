@@ -11,7 +11,7 @@ import numpy as np
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType, float32
 from te_rtc.core.formats import numerics
-from te_rtc.core.gpu import Gpu
+from te_rtc.core.gpu import WARP, Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.core.operator import Operator
 from te_rtc.core.plan import Launch, Plan, i32, i64
@@ -21,7 +21,7 @@ from te_rtc.core.spec import Buffer, HostArray, Spec, ceil_div, require_dtype
 from te_rtc.interop.dispatch import call
 from te_rtc.ops.gemm.staging import Stage
 from te_rtc.ops.glue import Result
-from te_rtc.ops.routing.rows import WARP, dense, picked, vector_for
+from te_rtc.ops.routing.rows import dense, picked, vector_for
 from te_rtc.ops.routing.sort import Routing
 from te_rtc.ops.scaling import Amax, amax_argument
 

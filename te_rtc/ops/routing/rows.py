@@ -11,7 +11,7 @@ from te_rtc.ops.gemm.staging import Stage
 from te_rtc.ops.matrix import as_matrix
 from te_rtc.ops.tile import Values
 
-WARP, _VECTOR = 32, 8
+_VECTOR = 8
 
 
 def vector_for(cols: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from te_rtc.core import dtypes
 from te_rtc.core.dtypes import DType, float32, int32
 from te_rtc.core.errors import require_bool, require_choice, require_int, require_number
-from te_rtc.core.gpu import Gpu
+from te_rtc.core.gpu import WARP, Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.core.operator import Operator
 from te_rtc.core.plan import Argument, Launch, Plan, f32, i32, i64
@@ -20,7 +20,7 @@ from te_rtc.interop.autodiff import Value, array_of, backward_of, computed
 from te_rtc.interop.dispatch import call
 from te_rtc.ops.gemm.staging import Stage
 from te_rtc.ops.glue import Result
-from te_rtc.ops.routing.rows import WARP, dense
+from te_rtc.ops.routing.rows import dense
 
 MAX_LOGITS = 1024  # of a token, which one warp keeps in registers
 _LEAST_TOTAL = 1e-20

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from te_rtc.core.gpu import Feature, Gpu
+from te_rtc.core.gpu import WARP, Feature, Gpu
 from te_rtc.core.spec import VECTOR_BYTES, ceil_div
 from te_rtc.ops.row.config import RowConfig, RowJob
 
-_WARP = 32
 _MOST_CLUSTER = 8  # the largest that every GPU with clusters takes
 _SMALL_MEMBERS = 256  # bytes of shared memory
 _SHARE_BYTES = 2 * 3 * 4  # for each warp in RowReduction: two buffers of three floats
@@ -79,26 +78,26 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
     # A softmax's width is a sequence length: its kernels serve a whole range of them.
     fixed_width = job.kernel.startswith("norm")
     # The columns of a backward norm's threads must stay the same from row to row.
-    skews = vector == 1 and job.kernel != "norm_backward" and job.cols > 8 * _WARP
-    span = ceil_div(job.cols + skews * (_WARP - 1), vector)  # in chunks
+    skews = vector == 1 and job.kernel != "norm_backward" and job.cols > 8 * WARP
+    span = ceil_div(job.cols + skews * (WARP - 1), vector)  # in chunks
 
     holders = _power_of_two(max(ceil_div(span * vector, tuning.elements), 1))
     # Up to 128 bytes of a row, threads go side by side: that is what makes an access whole lines.
-    holders = max(holders, min(_power_of_two(span), 64 // vector, _WARP), job.least_width // vector)
+    holders = max(holders, min(_power_of_two(span), 64 // vector, WARP), job.least_width // vector)
     cluster = 1
     if gpu.has(Feature.CLUSTERS):
         cluster = min(max(holders // tuning.most_lanes, 1), _MOST_CLUSTER)
     lanes, chunks = holders // cluster, ceil_div(span, holders)
     least_cols = job.cols
     if not fixed_width:
-        chunks, least_cols = _bucket(chunks, holders * vector, _WARP * skews)
+        chunks, least_cols = _bucket(chunks, holders * vector, WARP * skews)
     most_threads = 1024 if tuning.registers <= 64 else 512
     if lanes > most_threads:
         cluster, lanes, chunks = 1, most_threads, 0
     rows = max(tuning.threads // lanes, 1) if chunks else 1
     threads = lanes * rows
 
-    shares = max(lanes // _WARP, 1) * cluster
+    shares = max(lanes // WARP, 1) * cluster
     shared = _SMALL_MEMBERS + _SHARE_BYTES * shares * (rows if shares > 1 else 1)
     stage_bytes = len(job.inputs) * chunks * threads * VECTOR_BYTES
     whole_vectors = all(vector * matrix.dtype.size == VECTOR_BYTES for matrix in job.inputs)
