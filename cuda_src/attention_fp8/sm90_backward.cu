@@ -112,30 +112,31 @@ class Fp8Backward {
   TE_DEVICE void consume(const Args& args) {
     const int warp = ptx::uniform(threadIdx.x / kWarpSize - 4);
     // Steps 2 n and 2 n + 1 are the halves of the queries of use n.
-    for (u32 key_use = 0, step = 0;; ++key_use) {
+    u32 step = 0;
+    for (bool key_use = false;; key_use = !key_use) {  // a ring of one stage needs only its parity
       key_ring_.await_full(key_use);
       const Work work = read_work(work_);
       if (work.tile < 0) return;
-      Keys keys{warp, work.tile * kSide + warp * kFragmentRows,
+      Keys keys{warp, work.tile * kSide + warp * kFragmentRows, Mask(args.window, work),
                 *args.k_scales.of(work.keys, work.head, work.tile),
                 *args.v_scales.of(work.keys, work.head, work.tile)};
       Walk walk(args, work);
       if (walk.left) {
         query_ring_.await_full(step / 2);
-        take_step<false>(args, keys, step++, walk.tile);
+        take_step<false>(keys, step++, walk.tile);
         for (int left = 2 * walk.left - 1; left > 0; --left) {
           if (step % 2 == 0) {
             walk.advance(args);
             query_ring_.await_full(step / 2);
           }
-          take_step<true>(args, keys, step++, walk.tile);
+          take_step<true>(keys, step++, walk.tile);
         }
         Sums dq;
         start_dq(dq, keys, step - 1);
         await_matmuls<0>(dq);
         share_dq(dq, keys, step - 1);
       }
-      const Work done = read_work(work_);
+      const Work done = read_work(work_);  // again, as the steps have no registers to keep it in
       key_ring_.release(key_use);
       const auto rows_of = [&](const auto& heads) {
         return heads.rows(done.sequence, done.keys, done.head, keys.first);
@@ -173,6 +174,7 @@ class Fp8Backward {
   // A warp's 16 keys, and their gradients by halves of the channels.
   struct Keys {
     int warp, first;
+    Mask mask;
     float k_scale, v_scale;
     Sums dk[2]{}, dv[2]{};
 
@@ -181,7 +183,7 @@ class Fp8Backward {
 
   // With kHasLate it also computes the last step's share of dq.
   template <bool kHasLate>
-  TE_DEVICE void take_step(const Args& args, Keys& keys, u32 step, int tile) {
+  TE_DEVICE void take_step(Keys& keys, u32 step, int tile) {
     const int half = step % 2, first = half * kQueries, stage = query_ring_.stage(step / 2);
     const QueryTiles& queries = queries_[stage];
     const QueryStatistics& statistics = statistics_[stage];
@@ -194,11 +196,9 @@ class Fp8Backward {
     const float of_scores = score_factor(statistics.of_scores, keys.k_scale);
     const float of_dp = statistics.of_dp * keys.v_scale;
     const float of_dv = statistics.of_dv, of_dk = statistics.of_dk;
-    const Mask mask(args.window, work_);
     const Corner<true> at{tile * kSide + first, keys.first};
-    const bool hides = ptx::warp_any(!mask.shows_all<kQueries>(at));
     await_matmuls<1>(x);
-    if (hides) mask.apply(x, at);
+    if (!keys.mask.template shows_all<kQueries>(at)) keys.mask.apply(x, at);
     x.each([&](float& s, int, int i) {
       s = ptx::exp2(fmaf(s, of_scores, -of_column(statistics.lse + own, i)));
     });
@@ -285,7 +285,7 @@ class Fp8Backward {
   Ring<kStages, Reader::kThread> query_ring_;
   Ring<2> ds_ring_;
   Ring<1> share_rings_[kConsumers];  // from each consumer to its adder
-  Work work_;  // comes with the keys. The steps have no registers to keep it in.
+  Work work_;                        // comes with the keys
 };
 
 template <class Cfg>
