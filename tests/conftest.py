@@ -100,6 +100,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "one_arch: emulate only capability 9.0")
     config.addinivalue_line("markers", "every_kind: in tests/ops, also run on JAX's host arrays")
     config.addinivalue_line("markers", "min_capability(n): leave out the paths of older GPUs")
+    config.addinivalue_line("markers", "divided: its body shares its work out among capabilities")
     config.addinivalue_line("markers", "sweep: without --full, each parameter's value runs once")
     config.addinivalue_line("markers", "slow(*backends): runs there, or anywhere, only with --full")
     _forced_backends(config)

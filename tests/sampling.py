@@ -41,7 +41,7 @@ def _is_slow(item):
 
 def _takes_turns(item):
     """Whether a case needs only one of the references, and one of the emulated capabilities."""
-    needs_all = any(map(item.get_closest_marker, ("every_arch", "every_kind")))
+    needs_all = any(map(item.get_closest_marker, ("every_arch", "every_kind", "divided")))
     return item.path.parent.name == "ops" and _backend(item) and not needs_all
 
 

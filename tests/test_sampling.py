@@ -52,8 +52,9 @@ def test_a_lone_case_runs_on_every_backend():
 
 
 def test_other_tests_keep_every_case():
-    for cases in kept(folder="torch"), kept(pytest.mark.every_arch), kept(pytest.mark.every_kind):
-        assert len(cases) == 5 * 8
+    assert len(kept(folder="torch")) == 5 * 8
+    for mark in pytest.mark.every_arch, pytest.mark.every_kind, pytest.mark.divided:
+        assert len(kept(mark)) == 5 * 8
 
 
 def test_a_sweep_keeps_each_value():

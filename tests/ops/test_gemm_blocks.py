@@ -62,6 +62,7 @@ def test_the_three_gemms_of_a_layer(backend, recipe):
         check(backend, a, b, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.every_arch
 @pytest.mark.parametrize("recipe", LAYERS)
 @pytest.mark.parametrize("tokens", [0, 1, 50])

@@ -29,6 +29,7 @@ def records():
     return cases
 
 
+@pytest.mark.divided
 @pytest.mark.parametrize("norm", ["layernorm", "rmsnorm"])
 def test_norm_and_its_gradients(backend, norm):
     """Transformer Engine allows gradients 5e-4; they are held to 5e-6 here."""

@@ -97,6 +97,7 @@ def test_a_shard_is_verified_in_place_against_the_whole_tensors_amax(kernel_back
             assert_same(backend.get(arrays[part]), backend.get(getattr(plain, part)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("value", [1, np.inf])
 @pytest.mark.parametrize("name", ["quantize", "activation", "layernorm"])
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)

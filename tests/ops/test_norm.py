@@ -107,6 +107,7 @@ def spaced(array, step):
     return np.repeat(array[..., :: np.sign(step)], abs(step), -1)[..., ::step]
 
 
+@pytest.mark.divided
 @pytest.mark.parametrize("view", VIEWS)
 def test_each_matrix_in_another_layout(backend, view):
     x, gamma, beta = inputs(3, 5, 72)

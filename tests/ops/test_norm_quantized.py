@@ -62,6 +62,7 @@ def check_fused(backend, norm, how, x, gamma, beta, dtype=None, out=None, **opti
     return fused.y
 
 
+@pytest.mark.divided
 @each_quantizer
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_quantizer_and_layout(backend, quantizer, layout):
@@ -83,6 +84,7 @@ def test_rounding_before_the_cast_would_show():
         assert (te.quantize(y, how).data != te.quantize(y.astype(BF16), how).data).any()
 
 
+@pytest.mark.divided
 @pytest.mark.parametrize("quantizer", ["delayed", "current", "mxfp8", "1x128"])
 def test_sink_under_each_holder(kernel_backend, quantizer):
     """All in bfloat16, for the widest chunks. The emulator takes only its widest row."""
@@ -95,6 +97,7 @@ def test_sink_under_each_holder(kernel_backend, quantizer):
         assert_within_a_code(backend, q, cast_of(backend, y, how, BF16))
 
 
+@pytest.mark.divided
 @pytest.mark.parametrize("rows", [5, 128])
 def test_padded_and_swizzled_scales(backend, rows):
     orders = [
@@ -144,6 +147,7 @@ def test_second_pass_reads_any_layout(backend):
         check_fused(backend, "layernorm", te.Current(), VIEWS[view](x), gamma, beta)
 
 
+@pytest.mark.divided
 @each_quantizer
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_empty_batch(backend, quantizer, layout):
@@ -193,6 +197,7 @@ def test_out_may_start_anywhere(kernel_backend):
         assert_within_a_code(backend, out, parts(backend, q))
 
 
+@pytest.mark.divided
 @pytest.mark.parametrize("layout", ["rowwise", "colwise"])
 @pytest.mark.parametrize("before", [0, 1e6])
 def test_delayed_accumulates_amax_and_current_replaces_it(kernel_backend, layout, before):

@@ -167,6 +167,7 @@ def test_empty(backend, shape, causal):
     assert_same(softmax_bwd(backend, x, x, causal=causal), x)
 
 
+@pytest.mark.divided
 @pytest.mark.parametrize("view", VIEWS)
 def test_each_input_in_another_layout(backend, view):
     x, dy, mask = normal(3, 5, 72), normal(3, 5, 72, seed=1), random_mask(3, 5, 72)
