@@ -256,3 +256,22 @@ def test_a_weight_that_is_not_finite_stays_so(frozen, recipe):
     layer = nn.Linear(32, 32).bfloat16().requires_grad_(False)
     layer.weight[3, 4] = torch.inf
     assert not converted(layer, recipe, frozen=frozen)[0](inputs()).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [RECIPES["current"], tet.Float8RowwiseScaling(), tet.Float8BlockScaling(use_f32_scales=True)],
+    ids=["tensor", "row", "block"],
+)
+@pytest.mark.filterwarnings("error")
+def test_convert_warns_if_its_casts_would_round_a_merged_update_away(device, recipe):
+    original = nn.Linear(256, 256).bfloat16().requires_grad_(False)
+    nn.init.normal_(original.weight, std=0.02)
+    converted(original, recipe)
+    stored_once = tet.unconvert(converted(original, recipe, frozen="fp8")[0])
+    converted(stored_once, recipe)
+    stored_once.weight += 2e-4 * torch.randn_like(original.weight)
+    with pytest.warns(UserWarning, match="would round most of that update away"):
+        converted(stored_once, recipe)
+    converted(stored_once, recipe, frozen="fp8")
+    converted(stored_once, None)

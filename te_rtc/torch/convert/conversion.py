@@ -17,6 +17,7 @@ from te_rtc.torch.convert import fp8_attention, freezing
 from te_rtc.torch.convert.bypasses import CallWatch, disable_fast_path, maybe_bypassed
 from te_rtc.torch.convert.hf.experts import recipe_for
 from te_rtc.torch.convert.lora import without_adapters
+from te_rtc.torch.convert.merged import warn_of_lost_updates
 from te_rtc.torch.convert.multihead import Fp8MultiheadAttention
 from te_rtc.torch.convert.patterns import NoMatch, match_gated_mlp
 from te_rtc.torch.convert.plan import ALREADY, Plan
@@ -85,6 +86,7 @@ def convert(
         _report_attention(plan, report)
     _watch_bypasses(plan, report)
     _warn_of_other_recipes(plan, recipe)
+    warn_of_lost_updates(plan)
 
     if any(isinstance(module, Fp8Module) for module in model.modules()):
         guard_checkpoints(model)
