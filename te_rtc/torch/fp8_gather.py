@@ -93,7 +93,7 @@ def _refusal(layer: Fp8Module, weight: Any, record: Any) -> str | None:
 
 
 class _Gather:
-    """FSDP2 looks for these two methods on each shard."""
+    """Casts a shard before it is gathered. FSDP2 looks for its two hooks on the shard itself."""
 
     def __init__(self, layer: Fp8Module) -> None:
         found = _quantizer(layer)
@@ -104,6 +104,11 @@ class _Gather:
     def attach(self, shard: Any) -> None:
         self._shard, shard.fsdp_pre_all_gather = shard, self._before
         shard.fsdp_post_all_gather = GatheredWeight.from_gathered
+        shard.__getstate__ = dict  # so that a saved shard has only its values, and no hooks
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Gather":
+        """A copy of a parameter must not copy its layer, which FSDP2 would refuse."""
+        return self
 
     def _before(self, mesh: Any) -> tuple[tuple[Tensor, ...], Parts]:
         if self._layer.recipe != self._recipe:

@@ -4,6 +4,7 @@ Four CPU processes run every check over gloo, in pairs and all together. A GPU r
 """
 
 import copy
+import io
 import os
 import subprocess
 import sys
@@ -163,7 +164,13 @@ def check_gathering_in_fp8(meshes):
                 optimizer.step()
                 model.to(torch.bfloat16)
             sizes = [(call.args or [*call.kwargs.values()])[0].nbytes for call in gather.mock_calls]
-        return gradients(model), sum(sizes), left
+        found = gradients(model)
+        optimizer.zero_grad()
+        torch.save(parameters := list(model.parameters()), file := io.BytesIO())
+        assert b"te_rtc" not in file.getvalue()
+        for twins in torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(parameters):
+            assert_identical(*([p.to_local() for p in each] for each in (twins, parameters)))
+        return found, sum(sizes), left
 
     for recipe, mesh in (CURRENT, meshes["all"]), (DELAYED, meshes["dp"]), (BLOCKS, meshes["dp"]):
         (got, moved, left), (expected, plain, _) = (run(recipe, mesh, x) for x in (True, False))
