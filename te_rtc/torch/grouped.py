@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from te_rtc.core.errors import require_bool, require_int
 from te_rtc.torch.fp8_module import Fp8Module, Parts
 from te_rtc.torch.operators import differentiable
+from te_rtc.torch.optim_step import is_capturing
 from te_rtc.torch.parameters import (
     InitMethod,
     ignore_extra_state,
@@ -154,7 +156,12 @@ def group_ends(m_splits: Sequence[int] | Tensor, groups: int, rows: Tensor) -> T
         if not m_splits.is_cpu or torch.compiler.is_compiling():
             ends = m_splits.to(rows.device).clamp(0, len(rows)).cumsum(0)
             return ends.clamp(max=len(rows)).int()
-    return torch.tensor(group_sizes(m_splits, groups, rows), device=rows.device).cumsum(0).int()
+    sizes = group_sizes(m_splits, groups, rows)
+    if torch.compiler.is_compiling() or is_capturing(rows.device):
+        return torch.tensor(sizes, device=rows.device).cumsum(0).int()
+    # A blocking copy would wait for all the work that is queued on the GPU.
+    ends = torch.tensor([*accumulate(sizes)], dtype=torch.int32, device="cpu")
+    return (ends.pin_memory() if rows.is_cuda else ends).to(rows.device, non_blocking=True)
 
 
 def group_sizes(m_splits: Sequence[int] | Tensor, groups: int, rows: Tensor) -> Sequence[int]:

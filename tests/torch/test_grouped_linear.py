@@ -133,3 +133,16 @@ def test_route_is_the_models_router(kind, device):
     if kind == "mixtral":
         compiled = torch.compile(route, fullgraph=True, backend="aot_eager")
         assert_identical(passes(lambda: ours(compiled), x), found)
+
+
+@pytest.mark.gpu
+def test_a_list_of_sizes_does_not_wait_for_the_gpu():
+    with torch.device("cuda"):
+        layer, x = layer_of()
+    expected = layer(x, SPLITS)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = layer(x, SPLITS)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(found, expected)
