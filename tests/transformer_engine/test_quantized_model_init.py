@@ -261,7 +261,8 @@ def test_ddp_trains_it_and_fsdp2_shards_it_only_if_it_is_frozen(device, process_
     expected = step(layer, x, under(CURRENT, layer))
     wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(layer))
     assert_same(step(wrapped, x, under(CURRENT, wrapped)), expected)
-    frozen = fully_shard(copy.deepcopy(layer).requires_grad_(False))
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))  # the default is a GPU's
+    frozen = fully_shard(copy.deepcopy(layer).requires_grad_(False), mesh=mesh)
     assert_same(step(frozen, x, under(CURRENT, frozen))[:2], expected[:2])
     with pytest.raises(RuntimeError, match="freeze the layers of quantized_model_init"):
-        fully_shard(layer)(x)
+        fully_shard(layer, mesh=mesh)(x)
