@@ -16,7 +16,7 @@ from te_rtc.torch.frozen.parts import Parts
 from te_rtc.torch.frozen.weight import FrozenWeight, GatheredWeight, to_gather
 from te_rtc.torch.linear import GemmLayer
 from te_rtc.torch.parameters import require_module
-from te_rtc.training.frozen import STORAGES, fp8_storage_for, is_ready
+from te_rtc.training.frozen import fp8_storage_for, is_ready, storage_for
 
 
 def gather_in_fp8(model: nn.Module) -> dict[str, str]:
@@ -63,10 +63,9 @@ def _weights_of(layer: nn.Module) -> list[tuple[str, Tensor]]:
 def _quantizer(layer: Fp8Module) -> tuple[str, Quantizer] | None:
     """The storage that both passes of the layer can read, and the recipe's cast to it."""
     recipe = layer.recipe
-    if recipe is None or not is_ready(storage := fp8_storage_for(recipe), recipe, along_rows=False):
+    if recipe is None or not is_ready(fp8_storage_for(recipe), recipe, along_rows=False):
         return None
-    powers = format_of("recipe", recipe.quantizer("weight", "rowwise")).power_of_two
-    return storage, STORAGES[storage]._but(power_of_two=powers)
+    return storage_for(recipe)
 
 
 def _refusal(layer: Fp8Module, weight: Any, record: Any) -> str | None:
