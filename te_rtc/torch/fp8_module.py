@@ -56,7 +56,7 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
         self._start(recipe, gemms, device)
 
     def _start(self, recipe: Recipe | None, gemms: int, device: Any) -> None:
-        """All that a converted module needs of `__init__`, which would empty it."""
+        """What a converted module needs of `__init__`, which itself would drop the parameters."""
         self._gemms = gemms
         self._adopt(recipe, device)
         checkpoints.guard_checkpoints(self)
@@ -107,7 +107,7 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
         return Linear(*parts, recipe, self.transposed, recasts, cast, amax_guesses=guesses)
 
     def _keep_cast(self, index: int, weights: tuple[Tensor, ...], layout: Layout) -> None:
-        """A copy of a weight that FSDP frees between passes would undo the sharding."""
+        """Keeps no cast under FSDP, where a whole copy of the weight would undo the sharding."""
         if self._recipe is None or torch_private.is_sharded(self):
             return
         if cast := CachedWeight.of(weights, self._recipe, layout):
@@ -172,7 +172,7 @@ class Fp8Module(nn.Module):  # type: ignore[misc]
             return self._apply_but_to_state(fn, recurse)
 
     def _apply_but_to_state(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Self:
-        """Of whatever `fn` does, the state takes only the move. `to_empty` would scramble it."""
+        """The scales only follow `fn` to its device, since `to_empty` would erase their values."""
         self._casts, state = {}, self._own_state()
         if state is None:
             return super()._apply(fn, recurse)  # type: ignore[no-any-return]

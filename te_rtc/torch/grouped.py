@@ -165,7 +165,7 @@ def group_ends(m_splits: Sequence[int] | Tensor, groups: int, rows: Tensor) -> T
 
 
 def group_sizes(m_splits: Sequence[int] | Tensor, groups: int, rows: Tensor) -> Sequence[int]:
-    """On the host, and checked."""
+    """Checks the groups' sizes, and returns them as Python integers."""
     sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
     if not isinstance(sizes, list | tuple):
         raise TypeError(f"m_splits is of type {type(sizes).__name__}; use a list or a tensor")

@@ -93,7 +93,7 @@ class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
         self._start()
 
     def _start(self) -> None:
-        """Amaxes exist before the first step, so that it runs the same kernels as the rest."""
+        """Publishes the amaxes now, so that the first step runs the same kernels as the rest."""
         self._stepper = Stepper()
         self.grad_norm: Tensor | None = None
         self._amaxes: WeightAmaxes = vars(self).get("_amaxes") or WeightAmaxes()

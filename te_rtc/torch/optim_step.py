@@ -82,7 +82,7 @@ class Stepper:
         return norm
 
     def _look_at(self, args: AdamWArgs[Tensor]) -> list[int]:
-        """The addresses in the lists. Describes the state anew if more than gradients has moved."""
+        """Returns all the addresses. If parameters or state have moved, it checks them again."""
         params, grads, state = (
             list(map(Tensor.data_ptr, tensors))
             for tensors in (args.params, args.grads, chain(*args[2:6]))
@@ -130,7 +130,7 @@ def _has_freed(tensors: list[Tensor], addresses: list[int]) -> bool:
 
 
 def _signature(tensors: list[Tensor]) -> Hashable:
-    """With their device, all that the plan knows of contiguous tensors."""
+    """The sizes and dtypes. Apart from the device, a plan for contiguous tensors needs no more."""
     return tuple(map(Tensor.numel, tensors)), tuple(map(_dtype, tensors))
 
 

@@ -43,7 +43,7 @@ def _axis(x: Placement, weight: Placement, ndim: int, transposed: bool) -> _Axis
 
 
 def _rows_of(placement: Placement, leading: int) -> Placement:
-    """It stays if it only deals out whole rows."""
+    """Keeps a placement that shards one of the leading axes, and replicates any other."""
     return placement if type(placement) is Shard and placement.dim < leading else _WHOLE
 
 

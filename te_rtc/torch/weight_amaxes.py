@@ -25,7 +25,10 @@ _on_gpus: list[Tensor] = []
 
 
 def guesses_for(parts: Sequence[Tensor], recipe: Recipe | None) -> tuple[Tensor, ...]:
-    """One for each part of a weight, or none. A compiled graph would be tied to the parts' ids."""
+    """The optimizer's amax for each part of a weight, or an empty tuple if any part has none.
+
+    Compiled code gets none, because its graph would depend on the ids of the parts.
+    """
     if torch.compiler.is_compiling() or not (_by_id and recipe and recipe.measures_weights):
         return ()
     guesses = []
@@ -38,7 +41,7 @@ def guesses_for(parts: Sequence[Tensor], recipe: Recipe | None) -> tuple[Tensor,
 
 
 class WeightAmaxes:
-    """Those of one optimizer. The layers find them for as long as this object lives."""
+    """The amaxes of one optimizer's weights. Layers find them for as long as this object lives."""
 
     def __init__(self) -> None:
         self._vector = torch.empty(0, device="cpu")

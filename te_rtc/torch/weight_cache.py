@@ -31,9 +31,11 @@ class CachedWeight:
 
     @staticmethod
     def of(parts: tuple[Tensor, ...], recipe: Recipe, layout: Layout) -> "CachedWeight | None":
-        """None for a weight that is offloaded or sharded, of mixed dtypes, or with no version.
+        """Casts the weight, or returns None if no cast should be kept.
 
-        One that is stored quantized is read as it is, or else is meant to take no more memory.
+        That is so if the weight is offloaded, sharded or stored quantized, since a copy would undo
+        the saving. It is also so if its parts differ in dtype, or are inference tensors, whose
+        changes PyTorch does not count.
         """
         if any(isinstance(part, FrozenWeight) or is_dtensor(part) for part in parts):
             return None

@@ -50,13 +50,13 @@ class Frozen(NamedTuple):
 
 
 def shape_of(data: Shape, storage: str | None) -> Shape:
-    """Of the values, of which a byte may hold two."""
+    """The shape of the values. It differs from that of `data` if each byte holds two."""
     packing = format_of_storage(storage).packing if storage else 1
     return (*data[:-1], data[-1] * packing) if packing > 1 else data
 
 
 def fp8_storage_for(recipe: Recipe | None) -> str:
-    """One that the recipe's forward GEMM reads as it is, or else that of FP8 checkpoints."""
+    """A storage that the recipe's forward GEMM can read directly, or else 128 x 128 blocks."""
     ready = (name for name in ("tensor", "row") if recipe and is_ready(name, recipe, True))
     return next(ready, "block")
 

@@ -68,7 +68,7 @@ class Attention(NamedTuple):
 def dense(
     x: Value, layer: Dense, dtype: Any, residual: Value | None = None
 ) -> Value | tuple[Value, Value]:
-    """y. With `residual`, the pair of y and x + residual, which y is of."""
+    """Returns y. With `residual`, it computes y from x + residual, and returns both."""
     y, summed = _dense(x, layer, as_dtype(dtype, "dtype", FLOATS), residual)
     return y if residual is None else (y, summed)
 
@@ -94,7 +94,7 @@ def _dense(
 def chain(
     x: Value, layer: Dense, dtype: DType, last_dtype: DType, residual: Value | None = None
 ) -> tuple[Value, Value]:
-    """y in `last_dtype`, and what the norm was of. The linears already have their scales."""
+    """Returns y in `last_dtype`, and the norm's input. The linears must already have scales."""
     summed, last = x, layer.linears[-1]
     if layer.norm:
         require_features(x, layer.linears[0])

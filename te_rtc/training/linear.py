@@ -21,7 +21,7 @@ from te_rtc.training.recipes import Recipe, Role
 
 
 class Scale(NamedTuple):
-    """Of one tensor under delayed scaling, with the two ways in which its amax may leave."""
+    """A tensor's delayed scale. The cast reports its amax through `peak` or through `sink`."""
 
     value: Value
     peak: Array | None = None  # raised in place
@@ -94,7 +94,7 @@ class Linear(NamedTuple):
     def input_quantizer_again(
         self, amax: Array | None, layout: Layout = "colwise"
     ) -> Quantizer | None:
-        """For the copy that `recasts_input` put off. It leaves a delayed scale's state alone."""
+        """For casting the input again under `recasts_input`. It records no amax a second time."""
         scale = self.input_scale and self.input_scale._replace(peak=None)
         how = self._quantizer("input", layout, scale)
         return how and how._knowing(amax)
@@ -131,7 +131,7 @@ class Linear(NamedTuple):
         return quantize(joined(parts, dtype if self.frozen else common_dtype(self.weights)), how)
 
     def frozen_parts(self) -> list["Linear"]:
-        """Each has scales of its own, and so a GEMM of its own, which reads it where it lies."""
+        """One layer for each part of a frozen weight, since each part has scales of its own."""
         return [
             self._replace(
                 weights=self.weights[at : at + 1],
@@ -226,7 +226,7 @@ def _terms(dy: Array | Quantized, layer: Linear) -> list[tuple[Array | Quantized
 
 
 def _plain(operand: Array | Quantized, x: Value) -> Array:
-    """Adapters share the layer's casts, so nothing more is saved, and every cast stays fused."""
+    """Dequantizes a cast for the adapters, so that no 16-bit copy has to be saved for them."""
     return dequantize(operand, dtype=x.dtype) if isinstance(operand, Quantized) else operand
 
 
@@ -242,7 +242,7 @@ def _input(x: Value, layer: Linear, dtype: DType) -> Array | Quantized:
 def _saved(
     x: Value, a: Array | Quantized, layer: Linear, dtype: DType, layout: Layout
 ) -> Array | Quantized:
-    """`a`, the forward GEMM's operand, for a weight's gradient. `recasts_input` makes it again."""
+    """The input, for a weight's gradient. It is `a`, unless `recasts_input` computes it again."""
     if not layer.recasts_input:
         return a
     how = layer.input_quantizer_again(amax_of(a), layout)

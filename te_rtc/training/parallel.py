@@ -9,9 +9,10 @@ from te_rtc.training.linear import Linear, cast_gradient, linear, require_featur
 
 
 def linear_shard(x: Value, layer: Linear, dtype: object, input_amax: Value) -> tuple[Value, Value]:
-    """y, and a port that holds nothing. The port's gradient must be the amax of y's.
+    """Returns y and a dummy result, whose gradient the caller must set to the amax of y's.
 
-    So that amax arrives as any gradient does, also under checkpointing and in a compiled graph.
+    The amax then reaches the backward pass as any gradient does, which also works under
+    checkpointing and in a compiled graph.
     """
     require_features(x, layer)
     if how := layer.input_quantizer():

@@ -86,7 +86,7 @@ def products(trial: Trial, recipe: Recipe | None) -> Products:
 
 
 def casts(trial: Trial) -> tuple[Cast, Cast, Cast | None]:
-    """Of the input, the weight and the gradient, as the forward GEMM and dx's read them."""
+    """The input, the weight and the gradient, each before and after the recipe's rowwise cast."""
     layer, dtype = _under(trial.layer, trial.layer.recipe), trial.tap.y.dtype
     along_rows = layer._replace(transposed=False)
     rounded = [
@@ -106,7 +106,10 @@ def casts(trial: Trial) -> tuple[Cast, Cast, Cast | None]:
 
 
 def _under(layer: Linear, recipe: Recipe | None) -> Linear:
-    """It uses no earlier cast and writes to no state. Only its own recipe keeps its scales."""
+    """The layer under `recipe`, changed so that it uses no cached cast and writes to no state.
+
+    It keeps its delayed scales only if `recipe` is its own.
+    """
     layer = layer._replace(cast=None, input_cast=None, main_grad=None, recasts_input=False)
     if recipe is None or recipe != layer.recipe:
         layer = layer._replace(input_scale=None, gradient_scale=None, weight_amax=None)

@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
 
 
 def weights_to_store(plan: Plan, frozen: str | None) -> list[Candidate]:
-    """Those of the converted layers that need no gradient. It raises before anything changes."""
+    """The converted layers' weights that need no gradient. It raises before anything changes."""
     require_choice("frozen", frozen, (None, "fp8", "nvfp4"))
     if frozen is None:
         return []

@@ -62,7 +62,11 @@ def _active(holder: Any) -> list[str]:
 
 
 def with_adapters(record: Dense, *holders: Sequence[Any]) -> Dense:
-    """For each GEMM, `holders` has what stands in its layers' places. Each has been checked."""
+    """Adds LoRA to `record`.
+
+    For each GEMM, `holders` has the modules in its layers' places. Each is either the layer itself,
+    or a wrapper that `is_lora_of` has accepted.
+    """
     if not any(["base_layer" in children(holder) for each in holders for holder in each]):  # noqa: C419
         return record
     linears = [_adapted(linear, each) for linear, each in zip(record.linears, holders, strict=True)]

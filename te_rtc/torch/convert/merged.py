@@ -6,6 +6,7 @@ before its update, the cast takes most of the update out again.
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ _LEAST_MOVED = 0.05  # the share of values that must have moved further than tha
 
 def warn_of_lost_updates(plan: Plan) -> None:
     """Adapters go on all layers of one name, such as q_proj, so one layer of each name is read."""
-    layers = {
+    layers: dict[str, Any] = {
         plan.names[layer].removesuffix(".base_layer").rpartition(".")[2]: layer
         for layer in plan.changes
         if isinstance(layer, Fp8Linear) and layer.recipe and _has_plain_values(layer.weight)

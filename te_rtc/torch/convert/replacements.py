@@ -84,7 +84,10 @@ def _combined(parts: tuple[type[Replacement], Any]) -> type[Replacement]:
 
 @cache
 def _kin_of(metaclass: type) -> Any:
-    """A class that is found by its name must also match the modules that were not converted."""
+    """A metaclass under which unconverted modules count as instances of a disguised class.
+
+    FSDP's wrap policies look a block's class up by its name, and may find ours.
+    """
 
     def is_instance(cls: Any, instance: object) -> bool:
         while "_parts" in vars(cls):
@@ -109,7 +112,7 @@ def _blank(lineage: tuple[Any, ...]) -> Replacement:
 
 
 def _argument(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
-    """Each original has its own name for it."""
+    """The forward's one argument, whatever name the original class gives it."""
     given = [*args, *kwargs.values()]
     if len(given) != 1:
         raise TypeError(f"forward got {len(given)} arguments; give it one tensor")
@@ -137,7 +140,7 @@ class FusedRmsNorm(Replacement):
 
 
 class FusedNorm(Replacement):
-    """For nn.LayerNorm and nn.RMSNorm. Their own forward takes what our kernels do not."""
+    """Replaces nn.LayerNorm and nn.RMSNorm. Inputs that our kernels refuse go to the original."""
 
     _prefix = "Fused"
 
@@ -199,7 +202,7 @@ class Fp8Linear(Fp8Replacement):
         return self.recipe.precision if self.recipe else "GEMMs with no FP8"
 
     def _sizes(self) -> tuple[int, int]:
-        """Its inputs and its outputs."""
+        """The numbers of input and output features."""
         rows, columns = self.weight.shape
         return (rows, columns) if self.transposed else (columns, rows)
 

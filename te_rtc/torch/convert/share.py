@@ -24,7 +24,7 @@ def fp8_share(model: nn.Module) -> float | None:
 def _elements(
     module: nn.Module, parents: list[nn.Module], seen: set[nn.Module]
 ) -> tuple[float, float]:
-    """Those that multiply in FP8, and all."""
+    """How many weight elements a token meets in FP8, and how many in all."""
     if module in seen or isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return 0, 0
     seen.add(module)
@@ -50,7 +50,7 @@ def _elements(
 
 
 def _visited(experts: int, path: list[nn.Module]) -> float:
-    """The share of the experts, by the nearest module or config that has a word for k."""
+    """The share of the experts that a token visits, from the nearest top-k setting on `path`."""
     for module in reversed(path):
         holders = [vars(each) for each in (module, *module.children())]
         found = [holder.get(name) for holder in holders for name in _TOP_K]

@@ -81,7 +81,7 @@ def subclass_caution(kind: type) -> str | None:
 
 
 def cautions_of_place(model: nn.Module) -> dict[nn.Module, str]:
-    """What the linear layers' places in `model` have against them."""
+    """Cautions that come from how `model` uses a layer, such as a tied weight or an output head."""
     found: dict[nn.Module, str] = {}
     holders = defaultdict(list)
     for path, module in model.named_modules():
@@ -105,7 +105,7 @@ def expect_call(layer: nn.Module, cautions: dict[nn.Module, str]) -> None:
 
 
 def peft_cautions(model: nn.Module) -> dict[nn.Module, str]:
-    """Whatever the tuner, an adapter is all that is not on the way to the base model's layers."""
+    """Counts every module as an adapter that is not on a path to the base model's layers."""
     base = set(_base_modules(model))
     found = {module: ADAPTER for module in model.modules() if module not in base}
     for module in model.modules():

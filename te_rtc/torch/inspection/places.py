@@ -27,7 +27,7 @@ class Places:
         self._holders = sorted(self.names, key=lambda module: not isinstance(module, Fp8Module))
 
     def of(self, weight: Tensor) -> Place | None:
-        """By its memory, which a view or a shard shares. FSDP swaps parameters between passes."""
+        """Matches by address, since the rule may get a view, and FSDP swaps parameter objects."""
         address = weight.data_ptr()
         for module in self._holders:
             for name, parameter in torch_private.parameters(module).items():

@@ -12,8 +12,8 @@ from te_rtc.core.dtypes import DType
 
 _MANTISSA_BITS = {dtypes.e4m3: 3, dtypes.e5m2: 2, dtypes.e2m1: 1}
 _SAMPLE = 1 << 20  # values, for a median
-# Of an operand's peak. Normal values stay under 10. Trained weights and gated activations reach
-# some hundreds, which FP8 still holds.
+# Thresholds for an operand's peak. That of normally distributed values stays under 10. Trained
+# weights and gated activations reach some hundreds, which FP8 still holds.
 OUTLYING, EXTREME = 50, 1000
 
 
@@ -91,7 +91,7 @@ def _amax(x: Tensor) -> float:
 
 
 def _count_nonfinite(x: Tensor) -> int:
-    return x.numel() - int(x.isfinite().count_nonzero())
+    return int(x.numel() - x.isfinite().count_nonzero())
 
 
 def _sample(values: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class _Recorder:
             record(())
 
     def _places_of(self, linear: Any) -> list[Any]:
-        """Of the parts of a record that holds tensors. None for one that is not the model's."""
+        """The place of each part of the layer's weight, or None if it is not the model's."""
         stored = linear.frozen or [None] * len(linear.weights)
         return [
             self.places.of(weight if frozen is None or frozen.data is None else frozen.data)
@@ -100,7 +100,7 @@ def _has_weight(layer: Fp8Module) -> bool:
 
 
 def _forward(model: nn.Module, batch: Any) -> Any:
-    """DistributedDataParallel is passed by, so that it neither communicates nor counts a step."""
+    """Calls the module inside DDP, so that DDP neither communicates nor counts a step."""
     for wrapper in model, torch_private.compiled_or_checkpointed(model):
         if isinstance(wrapper, nn.parallel.DistributedDataParallel):
             model = wrapper.module
@@ -120,7 +120,7 @@ def _leaf(x: Tensor) -> Tensor:
 
 
 def _backward(output: Any, loss: Callable[[Any], Tensor] | None) -> list[str]:
-    """Returns what the report should say of it."""
+    """Runs the backward pass, and returns the report's notes on how it did."""
     if loss:
         output = loss(output)
         if not isinstance(output, Tensor) or output.numel() != 1:

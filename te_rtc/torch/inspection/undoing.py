@@ -28,7 +28,11 @@ def undone(model: nn.Module) -> Iterator[None]:
 
 
 def _keep_module(module: nn.Module, stack: ExitStack) -> None:
-    """Of other libraries' attributes only counts and tensors go back. The rest may be set-up."""
+    """Arranges to restore the module's attributes and buffers.
+
+    Of a module that is not ours, only numbers and tensors are restored. Its other attributes may
+    have been set up by this first call, and must then stay.
+    """
     attributes, buffers = vars(module), torch_private.buffers(module)
     if isinstance(module, Fp8Module):
         _keep_entries(attributes, stack)

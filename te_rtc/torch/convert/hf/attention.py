@@ -1,10 +1,11 @@
-"""te_rtc's attention behind transformers' attention interface, in the place of "sdpa".
+"""Puts te_rtc's attention behind transformers' attention interface, in the place of "sdpa".
 
-A call that our kernels cannot serve goes on to sdpa, as it would have without `convert`. The name
-of the implementation stays "sdpa" too, since models and Trainer decide much by comparing it.
+A call that our kernels cannot serve goes on to sdpa, as it would have without `convert`. The
+implementation keeps the name "sdpa", because models and Trainer test for that name.
 
-Sinks and capped scores are beyond sdpa, so such models run "eager", which has no entry to wrap.
-They get a name from REPLACES, with eager's masks and the model's own function to fall back on.
+sdpa has no sinks and cannot cap scores, so models with those run "eager", which has no entry in the
+interface to wrap. We register the names in REPLACES for them. Under those names the masks are
+additive, and a call that we cannot serve goes to the model's own eager function.
 """
 
 from types import NoneType
@@ -45,7 +46,10 @@ _by_config: WeakValueDictionary[int, "FusedAttention"] = WeakValueDictionary()
 
 
 class FusedAttention:
-    """Held by the converted modules of one config. While it lives, that config gets our masks."""
+    """The attention function that all converted modules of one config share.
+
+    While it is alive, transformers' mask interface gives that config the masks of masks.py.
+    """
 
     def __init__(self, config: Any, compact_masks: bool) -> None:
         self.__setstate__({"config": config, "compact_masks": compact_masks})
@@ -67,13 +71,16 @@ class FusedAttention:
                 self.config._attn_implementation = {"": ours}  # and not in the configs within it
 
     def restore(self) -> None:
-        """For `unconvert`."""
+        """Gives the config its own implementation's name back. `unconvert` calls this."""
         if theirs := REPLACES.get(self.config._attn_implementation):
             self.config._attn_implementation = {"": theirs}
 
 
 def wrap_sdpa() -> None:
-    """Only transformers' own functions. For any other module or config, the wrappers call those."""
+    """Wraps sdpa's attention and mask functions, unless other code has replaced them.
+
+    The wrappers pass every call of an unconverted model on to the originals.
+    """
     if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward:
         AttentionInterface.register("sdpa", _attend)
     if ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is sdpa_mask:
@@ -81,7 +88,7 @@ def wrap_sdpa() -> None:
 
 
 def is_wrapped() -> bool:
-    """Context and sequence parallelism replace sdpa, to reach the keys of other processes."""
+    """False once context or sequence parallelism has replaced sdpa, which we must not bypass."""
     return ALL_ATTENTION_FUNCTIONS["sdpa"] is _attend and not torch_private.is_sdpa_replaced()
 
 
@@ -104,7 +111,7 @@ def rule_out_packing(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any
     if torch.compiler.is_compiling() or model.config._attn_implementation not in IMPLEMENTATIONS:
         return None
     given = map(kwargs.get, ("attention_mask", "position_ids", *CACHE_NAMES))
-    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    inputs: Any = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     tokens = next((x for x in inputs if type(x) is Tensor and x.ndim > 1), None)
     if tokens is None or args[1:] or any(each is not None for each in given):
         return None
@@ -144,12 +151,16 @@ def _is_eager(module: nn.Module) -> bool:
 
 
 def is_checked(module: nn.Module, options: dict[str, Any]) -> bool:
-    """Under sdpa's name, sinks and a cap have not been checked against the model's own formula."""
+    """Whether our attention is known to compute what the module's does with these options.
+
+    Sinks and caps are compared with the model's own formula only where we replace its eager
+    function.
+    """
     return _is_eager(module) or options.get("softcap") is options.get("s_aux") is None
 
 
 def is_causal_unmasked(module: nn.Module, is_causal: bool | None) -> bool:
-    """What a mask of None means. To eager it hides nothing."""
+    """Whether a call with no mask is causal. It may be under sdpa, but never under eager."""
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     return bool(causal) and _replaced(module) != "eager"
 
@@ -188,7 +199,7 @@ def _fused(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
+    """Takes q, k and v as [batch, heads, tokens, dim], and gives [batch, tokens, heads, dim]."""
     causal, mask = is_causal_unmasked(module, is_causal), attention_mask
     dtype, options = result_dtype(query), None
     if is_checked(module, others) and _suits_our_kernels(query, key, value, mask, causal, others):
@@ -218,7 +229,7 @@ def _in_float32_or(dtype: torch.dtype, x: Tensor | None) -> Tensor | None:
 
 
 def _additive(mask: Any, query: Tensor) -> Tensor | None:
-    """As eager takes it. A caller who had sdpa may still give a boolean one."""
+    """The mask as numbers to add to the scores, which is how eager attention takes it."""
     mask = mask.dense().to(query.device) if isinstance(mask, Visibility) else mask
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
@@ -228,7 +239,7 @@ def _additive(mask: Any, query: Tensor) -> Tensor | None:
 def _suits_our_kernels(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, others: dict[str, Any]
 ) -> bool:
-    """Decoding is bound by the host, where we have not been measured to cost less than sdpa."""
+    """A single query stays on sdpa: decoding waits for the host, not for the kernel."""
     if any(type(x) is not Tensor or x.ndim != 4 for x in (q, k, v)):
         return False
     if others.get("output_attentions") or others.get("position_bias") is not None:

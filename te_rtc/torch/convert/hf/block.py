@@ -1,4 +1,4 @@
-"""The forward of a fused block. It calls none of its children, and uses their parameters."""
+"""The forward of a fused block, which reads its children's parameters and never calls them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -61,14 +61,17 @@ class Call(NamedTuple):
 
 
 class FusedBlock(Disguised):
-    """One plan for each pass. With a KV cache or another attention, one on each side of that.
+    """Runs the block as one rule, or as two around attention if that cannot be fused.
 
-    Once a module within it has been hooked, replaced, or wrapped by more than LoRA, the original
-    forward runs instead, on parts that are converted themselves. So it does for unusual arguments.
+    Attention runs apart if there is a KV cache, or a mask that our kernels cannot express.
+
+    The block's original forward runs instead, on its converted layers, if the call has unusual
+    arguments or if a module in the block has been hooked, replaced, or wrapped by anything but
+    LoRA.
     """
 
     _state = (*Disguised._state, "_fusion", "_lean")
-    _fusion: Fusion | None = None  # as in a block that is built from this one's class
+    _fusion: Fusion | None = None  # None in a new block of this class, which was never probed
     _lean = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +155,7 @@ class FusedBlock(Disguised):
         return rules.AfterAttention(projection, joins[0], mlp, joins[1], rng_state, self._lean)
 
     def _cast_weights(self) -> None:
-        """The first of the QKV layers keeps the cast of them all, as it keeps their scales."""
+        """Casts q, k and v together for `cached_weights`. The first layer keeps the cast."""
         if fusion := self._fusion:
             layers = [fusion.parts[path] for path in fusion.family.qkv]
             intact = self._is_intact(fusion)
@@ -163,9 +166,9 @@ class FusedBlock(Disguised):
 
 
 def _only_records(module: nn.Module) -> bool:
-    """Whether its only hooks would record attention's weights, and it has none to give.
+    """Whether the module's only hooks record attention's weights, which we never compute.
 
-    transformers leaves such hooks for good, once any call has asked for hidden states.
+    transformers adds such hooks when any call asks for hidden states, and never removes them.
     """
     if module.config._attn_implementation not in attention.IMPLEMENTATIONS:
         return False
@@ -177,7 +180,7 @@ def _only_records(module: nn.Module) -> bool:
 
 
 def _understood(fusion: Fusion, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-    """None for a call that the check of the block says nothing about."""
+    """Sorts the call's arguments. Returns None if it has any that the probe did not cover."""
     names = fusion.reading.parameters
     given = dict(zip(names, args, strict=False)) | kwargs
     if len(given) != len(args) + len(kwargs):
@@ -215,7 +218,7 @@ def _are_tables(tables: Any, x: Tensor, fusion: Fusion) -> bool:
 def _masking(
     fusion: Fusion, call: Call, dtype: torch.dtype, dropout: float
 ) -> dict[str, Any] | None:
-    """Attention's options, if it can be part of the block's plan."""
+    """Attention's mask options, or None if attention has to run outside the block's rule."""
     module, options = fusion.parts[fusion.family.attention], fusion.reading.options
     if call.cache is not None or not attention.is_ours(module):
         return None
@@ -231,7 +234,7 @@ def _masking(
 
 
 def _heads(qkv: Tensor | tuple[Tensor, ...], reading: Reading) -> list[Tensor]:
-    """q, k and v as transformers has them."""
+    """Gives q, k and v as [batch, heads, tokens, dim], which is transformers' layout."""
     if isinstance(qkv, Tensor):
         queries, groups, *_ = reading.heads
         qkv = qkv.unflatten(-1, (-1, reading.head_size)).split([queries, groups, groups], 2)

@@ -1,4 +1,7 @@
-"""A model's own "eager" attention, which is all that has its sinks or its cap. sdpa has neither."""
+"""Checks that a model's own "eager" attention computes what te_rtc's does.
+
+This matters for models with sinks or capped scores, since sdpa supports neither.
+"""
 
 import dis
 import inspect
@@ -13,7 +16,7 @@ _OPTIONS = {"softcap", "s_aux", "sliding_window"}
 
 
 def eager_function(module: nn.Module) -> Any:
-    """The one that the module's forward names, if any."""
+    """The eager attention function in the module's source file, or None if there is none."""
     kind: Any = type(module)
     return inspect.unwrap(kind.forward).__globals__.get("eager_attention_forward")
 

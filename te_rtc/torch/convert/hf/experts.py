@@ -45,12 +45,15 @@ class ExpertsPattern(NamedTuple):
 
 
 class Fp8Experts(Fp8Replacement):
-    """The module's own forward takes what the rule cannot, and a gate that has been changed."""
+    """Runs the experts on grouped GEMMs.
+
+    The original forward runs instead for a dtype that those lack, or if the gate has changed.
+    """
 
     _gemms = 2
     _formula: ExpertsPattern
     _fused: dict[str, nn.Module]  # the children that the gate was read from
-    _asked: Recipe | None = None  # which `recipe` may stand in for
+    _asked: Recipe | None = None  # the user's recipe, which `recipe_for` may have replaced
 
     def _gemm_parameters(self) -> list[Parts]:
         return [
@@ -94,7 +97,11 @@ class Fp8Experts(Fp8Replacement):
         return y.to(x.dtype)
 
     def _share_in_fp8(self, name: str) -> float:
-        """Of a projection's three GEMMs. One is in bfloat16 if experts share a block of its k."""
+        """The share of a projection's three GEMMs that multiply in FP8.
+
+        Under block scaling one of them runs in bfloat16 if a block of scales would span two
+        experts.
+        """
         is_blocks = isinstance(self.recipe, Float8BlockScaling)
         straddles = is_blocks and getattr(self, name).shape[1] % SCALE_BLOCK
         return 0 if self.recipe is None else 2 / 3 if straddles else 1
@@ -137,7 +144,7 @@ def projections(experts: nn.Module) -> tuple[str, str]:
 
 
 def attributes_for(experts: nn.Module) -> dict[str, Any]:
-    """That `Fp8Experts` needs. Raises NoMatch unless it would compute what the module does."""
+    """The attributes that `Fp8Experts` needs. Raises NoMatch if it cannot replace the module."""
     weights, kind = projections(experts), type(experts)
     if refusal := cannot_replace(experts, weights) or Fp8Experts._clash(experts):
         raise NoMatch(refusal)
@@ -167,9 +174,11 @@ def attributes_for(experts: nn.Module) -> dict[str, Any]:
 
 
 def routers(model: nn.Module) -> Iterator[nn.Module]:
-    """The layers of any module beside the experts that gives a score for each of them.
+    """The layers that score the experts for each token.
 
-    A shared expert or attention may be as wide, but then a second layer leads back to the residual.
+    A router is a sibling of the experts with one output for each of them. A shared expert or an
+    attention may have that width by chance, but it also has a layer that leads back to the hidden
+    size, which a router lacks.
     """
     for parent in model.modules():
         for experts in filter(_holds_experts, parent.children()):
@@ -183,7 +192,7 @@ def routers(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _within(module: nn.Module) -> nn.Module:
-    """What PEFT has wrapped."""
+    """The module inside a PEFT wrapper, or else the module itself."""
     return module.get_base_layer() if hasattr(type(module), "get_base_layer") else module
 
 
@@ -193,7 +202,7 @@ def _holds_experts(module: nn.Module) -> bool:
 
 
 def _outputs(module: nn.Module) -> int:
-    """Of a layer whose weight is a matrix, and else 0."""
+    """The number of rows of the module's weight, or 0 if that is not a matrix."""
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     is_matrix = weight is not None and not nn.parameter.is_lazy(weight) and weight.ndim == 2
     return int(weight.shape[0]) if weight is not None and is_matrix else 0

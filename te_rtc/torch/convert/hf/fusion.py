@@ -26,7 +26,10 @@ _READ_BY_ATTENTION = frozenset(
 
 
 def fusion_of(block: nn.Module) -> tuple[Fusion | None, str | None]:
-    """As the first family that fits. With none, or with half a block, also the reason."""
+    """Matches the block with the first family that fits.
+
+    The second result says why none fits, or why only the block's attention half is fused.
+    """
     reasons = []
     for family in FAMILIES:
         parts = _parts_in_plan(block, family)
@@ -82,14 +85,14 @@ def _checked(block: nn.Module, parts: dict[str, nn.Module], family: Family) -> F
 
 
 def _arguments_and_strings(module: nn.Module) -> set[str]:
-    """A forward can read a keyword only by one of these."""
+    """The names by which the module's forward could read a keyword argument."""
     forward = inspect.unwrap(type(module).forward)
     strings = {each for each in forward.__code__.co_consts if isinstance(each, str)}
     return {*inspect.signature(forward).parameters, *strings} - {forward.__doc__ or ""}
 
 
 def _eager(module: nn.Module) -> Any:
-    """None if the forward has branches for single implementations, as GPT-2's has."""
+    """The module's eager function, or None if its forward branches on the implementation."""
     forward = inspect.unwrap(type(module).forward)
     words = {*_arguments_and_strings(module), *forward.__code__.co_names}
     if "eager" in words or any("flash" in word or "flex" in word for word in words):

@@ -1,6 +1,7 @@
-"""Which of te_rtc's activations stands between the experts' GEMMs, found by values and slopes.
+"""Identifies the activation between the experts' two GEMMs, by sampling its values and slopes.
 
-Models write their gates in many ways, and some differ from ours only by where they clip.
+We cannot go by its code: models write it in many ways, and some differ from ours only in where they
+clip.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ _TOLERANCE = 1e-5  # a gate may compute in float32
 
 
 class Gate(NamedTuple):
-    """Options of the rule `experts`."""
+    """The options of the rule `experts` that describe its activation."""
 
     activation: str
     alternating: bool = False
@@ -36,7 +37,7 @@ _Sample = Callable[..., list[HostArray]]
 
 
 def gate_of(experts: nn.Module, inner: int) -> Gate:
-    """Raises NoMatch unless the module computes one of ours, in training and in evaluation."""
+    """Raises NoMatch unless te_rtc has the module's activation, in training and in evaluation."""
     name = "_apply_gate" if experts.has_gate else "act_fn"
     try:
         with (
@@ -55,7 +56,7 @@ def gate_of(experts: nn.Module, inner: int) -> Gate:
 
 
 def _twin(module: nn.Module) -> nn.Module:
-    """So that the probe runs no hook, and changes no module's mode."""
+    """A copy to probe, so that no hook runs and the original keeps its training mode."""
     twin = torch_private.bare_copy(module)
     for name, child in module.named_children():
         twin.add_module(name, _twin(child))

@@ -1,7 +1,7 @@
-"""transformers' masks as lengths and windows, so that what they hide costs attention no work.
+"""Turns transformers' masks into lengths and windows, so that attention skips what they hide.
 
-Every mask means what it would for "sdpa", or with `additive` for "eager". One that our kernels
-cannot express is that very mask.
+Each mask means what it would for "sdpa", or with `additive` for "eager". A mask that our kernels
+cannot express stays the dense tensor that transformers would have made.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,7 +48,7 @@ class Visibility:
     ndim = 4  # transformers asks, where a model hands the mask on to another
 
     def to(self, device: Any, **_: Any) -> "Visibility":
-        """Accelerate moves a block's arguments by this."""
+        """Accelerate calls this to move a block's arguments to the block's device."""
         lengths = self.lengths and Lengths(*(part.to(device) for part in self.lengths))
         return replace(self, lengths=lengths)
 
@@ -76,7 +76,10 @@ class Visibility:
 
 
 def show_labels(model: object, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A causal language model's pre-hook, by which its mask learns what the loss will ignore."""
+    """A language model's pre-hook, which attaches the labels to the padding mask.
+
+    Attention can then skip the padded queries that the loss ignores.
+    """
     mask: Any = kwargs.get("attention_mask")
     labels: Any = kwargs.get("labels")
     if torch.compiler.is_compiling() or not (type(mask) is type(labels) is Tensor):
@@ -104,14 +107,14 @@ def is_no_padding(mask: object) -> bool:
 
 
 def compact_mask(*, additive: bool = False, **arguments: Any) -> Visibility | Tensor | None:
-    """For models whose blocks are known to pass the mask on unread. It takes O(tokens) memory."""
+    """A mask of O(tokens) memory, for models whose blocks are known not to read it themselves."""
     if isinstance(mask := arguments.get("attention_mask"), Visibility):
         return mask
     return _visibility(arguments, additive) or _dense(additive)(**arguments)
 
 
 def tagged_mask(*, additive: bool = False, **arguments: Any) -> Tensor | None:
-    """For any other model: the dense mask, which carries its Visibility while it is unchanged."""
+    """The dense mask, for all other models. Its Visibility is attached until it is written to."""
     mask = _dense(additive)(**arguments)
     if (
         mask is not None
@@ -136,7 +139,7 @@ def _dense(additive: bool) -> Any:
 
 
 def _visibility(arguments: dict[str, Any], additive: bool) -> Visibility | None:
-    """None also where no mask is needed. sdpa can be causal without one, and eager cannot."""
+    """None if our kernels cannot express the mask, or if sdpa would get no mask at all."""
     if not _is_plain_pass(arguments):
         return None
     rules: dict[str, list[Any]] = {}
@@ -172,7 +175,7 @@ def _visibility(arguments: dict[str, Any], additive: bool) -> Visibility | None:
 
 
 def _is_plain_pass(arguments: dict[str, Any]) -> bool:
-    """In 16 bits, with no earlier keys. The offsets of a static cache are tensors."""
+    """Whether the pass is in 16 bits and has no cached keys. A static cache has tensor offsets."""
     offsets = arguments.get("q_offset", 0), arguments.get("kv_offset", 0)
     device = torch.device(arguments.get("device", "cpu")).type
     autocast = device != "meta" and torch.is_autocast_enabled(device)
@@ -218,7 +221,7 @@ class _Spans(NamedTuple):
 
 
 def _segments(numbers: HostArray) -> tuple[_Spans, _Spans] | None:
-    """Of the queries and of the keys. None unless each number's tokens are adjacent."""
+    """The spans of packed sequences, for queries and for keys. None if one is not contiguous."""
     steps = np.diff(numbers, axis=1, prepend=numbers[:, :1] - 1)
     if (steps < 0).any():
         return None
@@ -240,10 +243,10 @@ def _labels(mask: Tensor) -> HostArray | None:
 def _real_runs(
     real: HostArray, causal: bool, labels: HostArray | None
 ) -> tuple[_Spans, _Spans] | None:
-    """None unless each row's real tokens are adjacent.
+    """The spans of each row's queries and keys. None if padding lies between real tokens.
 
-    A padded query that sees any key is computed too, since classifiers and encoders may read its
-    result. Only a row's labels can show that nothing will.
+    Padded queries are computed too if they see any key, since classifiers and encoders may read
+    their results. They are left out only if the row's labels show that the loss ignores them.
     """
     batch, tokens = real.shape
     rows, firsts, lengths = np.arange(batch) * tokens, real.argmax(1), real.sum(1)

@@ -39,7 +39,7 @@ def refusal_to_drop_logits(plan: Plan) -> str | None:
 
 
 def convert_models(plan: Plan, report: Conversion, logits: bool) -> None:
-    """After the layers have been converted, and while no plain LoRA wraps them."""
+    """Call it after the layers have been converted, and inside `without_adapters`."""
     for block, name in plan.names.items():
         if isinstance(block, GradientCheckpointingLayer) and block not in plan.skipped:
             _fuse_block(block, name, report, lean=not logits)
@@ -85,7 +85,7 @@ def _extent(fusion: Fusion) -> str:
 
 
 def _switch_attention(plan: Plan, report: Conversion) -> None:
-    """A model's layers share one config, which names their attention."""
+    """Replaces attention config by config, since the config names its layers' implementation."""
     models = [module for module in plan.names if isinstance(module, PreTrainedModel)]
     blocks = (module for module in plan.names if isinstance(module, FusedBlock))
     fused = {part for block in blocks if block._fusion for part in block._fusion.parts.values()}

@@ -61,7 +61,7 @@ def read(block: nn.Module, family: Family) -> Reading:
 
 
 def _activation_name(block: nn.Module, family: Family) -> str:
-    """By its values, which also finds a formula that is written out, and any clipping."""
+    """Identifies it by its values, so a formula that is written out matches, and clipping fails."""
     x = np.concatenate([np.linspace(-12, 12, 97), [-200, -50, 50, 200, 1e4]])
     twin = torch_private.bare_copy(block.get_submodule(family.activation))
     expected_gate = LINEAR if family.gated else None
@@ -76,7 +76,7 @@ def _activation_name(block: nn.Module, family: Family) -> str:
 
 
 class _Census(TorchFunctionMode):  # type: ignore[misc]
-    """Refuses any other operation before it runs, so that none draws a random number."""
+    """Refuses any operation outside _OPERATIONS before it runs, so none draws random numbers."""
 
     watches = True
 
@@ -93,7 +93,11 @@ class _Census(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _StandIn(nn.Module):  # type: ignore[misc]
-    """Each of its results depends on the whole last axis, and it commutes with nothing."""
+    """A random function in the place of one part of the block.
+
+    Each result depends on the whole last axis and is not linear, so any other order of the parts
+    gives other results.
+    """
 
     def __init__(self, probe: "_Probe", outputs: int | None = None) -> None:
         super().__init__()
@@ -110,7 +114,7 @@ class _StandIn(nn.Module):  # type: ignore[misc]
 
 
 class _Probe:
-    """It also stands in for the KV cache and for attention."""
+    """Runs a copy of the block on stand-ins. It also plays the KV cache and attention itself."""
 
     def __init__(self, block: nn.Module, family: Family) -> None:
         self.family, self.census = family, _Census()
