@@ -64,9 +64,11 @@ def causal_lm_loss(
 
 @dataclass(frozen=True, eq=False)
 class DeferredLogits:
-    """outer * tanh(inner * head(hidden)), or with no `outer` just inner * head(hidden).
+    """Stands in for the logits, so that the loss can run the head itself.
 
-    That covers what models do between their head and their loss. Any other use computes the logits.
+    Its value is outer * tanh(inner * head(hidden)), or inner * head(hidden) if `outer` is None.
+    That covers the scaling and capping that models do before their loss. Any other use of it
+    computes the logits.
     """
 
     head: nn.Linear
@@ -143,11 +145,11 @@ class WithoutLogits(Disguised):
             _warn_of_logits("the model's loss_function has been replaced")
             outputs = super().forward(*args, **kwargs)
         else:
-            head.__dict__["forward"] = partial(DeferredLogits, head)
+            head.forward = partial(DeferredLogits, head)
             try:
                 outputs = super().forward(*args, **kwargs)
             finally:
-                del head.__dict__["forward"]
+                del head.forward
         outputs = type(outputs)(**{name: x for name, x in outputs.items() if name != "logits"})
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return outputs if as_dict else outputs.to_tuple()
