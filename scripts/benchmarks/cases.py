@@ -210,7 +210,7 @@ FAMILIES = {
     ),
     "attention": _attention(("cudnn", "flash")),
     "attention_portable": _attention(("flash",), capability=80),
-    "attention_deterministic": _attention(("baseline",), ("bwd", "bwd_causal"), (4096,)),
+    "attention_deterministic": _attention(("baseline",), ("bwd", "bwd_causal")),
     "attention_window": _attention(
         ("baseline",), ("fwd_causal", "bwd_causal"), (16384,), fixed=True
     ),

@@ -41,6 +41,7 @@ ATTENTION_ROWS = (
     ("attention_ragged", "baseline", 0.9),
     ("attention_sinks", "baseline", 0.971),  # costs 3%
     ("attention_softcap", "baseline", 0.834),  # costs 20%
+    ("attention_deterministic", "baseline", 0.834),
     ("attention_decoding", "torch", 0.9),
 )
 # A row and one of its peers, with the least speed-up.

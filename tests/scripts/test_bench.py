@@ -28,7 +28,7 @@ def test_the_record_has_one_card_to_a_family():
 
 
 def test_selection():
-    attention, gemm, training = 24 + 24 + 4 + 4 + 8, 2 * 3 + 2 + 2 * 2, 4 + 1 + 2 + 7 + 4 + 1 + 2
+    attention, gemm, training = 24 + 24 + 12 + 4 + 8, 2 * 3 + 2 + 2 * 2, 4 + 1 + 2 + 7 + 4 + 1 + 2
     others = 6 * 3 + 8 * 3 + 3 + 6 * 3 + 4 * 3 + 3 * 4 + 8 * 2 + 3 * 3
     others += 2 * 4 + 1  # cross entropy
     others += 3  # AdamW
