@@ -118,7 +118,7 @@ class OnlineSoftmax {
     if constexpr (Cfg::kSaves && Cfg::kLongSums) {
       o.each([&](float& v, int half, int) {
         v *= factor[half];
-        v -= widen(narrow<T>(Floats<1>{v}))[0];
+        v -= rounded_to<T>(v);
       });
       rows.first = results.o_low + (rows.first - results.o.data);
       store_rows<Cfg::kValueDim>(rows, 0, o, {1, 1});

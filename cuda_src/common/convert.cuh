@@ -117,6 +117,16 @@ TE_DEVICE Floats<kCount> widen(const Pack<T, kCount>& pack) {
   return v;
 }
 
+// The nearest value of T. A BF16 in the upper half of a word is that float already.
+template <class T>
+TE_DEVICE float rounded_to(float value) {
+  if constexpr (kSame<T, bf16>) {
+    return bit_cast<float>(ptx::to_bf16x2(0, value));
+  } else {
+    return widen(narrow<T>(Floats<1>{value}))[0];
+  }
+}
+
 TE_DEVICE float to_float(float value) { return value; }
 
 // 2^(code - 127), which for code 0 is subnormal.

@@ -211,7 +211,7 @@ class ActivationSink {
   // their order, so their amax is the rounded amax.
   static TE_DEVICE void cast(const Args& args, const Schedule& shape, Place place, int part,
                              const Line& line, float amax) {
-    const float rounded = widen(narrow<T>(Floats<1>{amax}))[0];
+    const float rounded = rounded_to<T>(amax);
     const auto scale = block_scale<Output, Scaling::kBlock, T>(rounded, args.scale_options);
     store<kParts>(args.values, shape, place, part,
                   [&](int v) { return narrow<Output>(widen(line.vector[v]) * scale.factor); });

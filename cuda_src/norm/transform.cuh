@@ -45,7 +45,7 @@ struct Normalize {
 
   TE_DEVICE void apply(const float* in, float* out, int r, int c) const {
     const float y = normalize<Normalize>(in[0], mean[r], rstd[r], gamma[c], beta[c]);
-    out[0] = widen(narrow<Held>(Floats<1>{y}))[0];
+    out[0] = rounded_to<Held>(y);
   }
 };
 

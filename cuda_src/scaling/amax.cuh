@@ -46,7 +46,7 @@ class Amax {
   // As if each value had been rounded to T, since rounding keeps the order of magnitudes.
   template <class T>
   TE_DEVICE void round_to() {
-    amax_ = widen(narrow<T>(Floats<1>{amax_}))[0];
+    amax_ = rounded_to<T>(amax_);
   }
 
   // Every thread of every block calls these two, with a block barrier between them.

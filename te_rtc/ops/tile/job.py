@@ -105,6 +105,13 @@ class TileJob:
         return values.parts > 1 and any(values.part_cols % width for width in widths)
 
     @property
+    def sees_past_edges(self) -> bool:
+        """Whether any result depends on what a tile holds outside the values."""
+        if self.amax or self.dbias or self.block or self.measures:
+            return True
+        return self.extent != (self.values.rows, self.values.part_cols)
+
+    @property
     def swizzled(self) -> bool:
         return self.format is not None and self.format.swizzled
 

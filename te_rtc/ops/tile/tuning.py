@@ -73,6 +73,8 @@ def _for_nvfp4(job: TileJob) -> Tuning:
 def _for_several_inputs(job: TileJob, transposed: bool) -> Tuning:
     if job.dbias:
         return Tuning(32, 128, 4, stages=3)
+    if not (job.rowwise or job.colwise):  # as many bytes in flight as one input's amax has
+        return Tuning(32, 256, 8, strip_rows=64, registers=80)
     return (
         Tuning(32, 128, 4, store=Store.TMA) if transposed else Tuning(32, 256, 8, store=Store.TMA)
     )
@@ -139,7 +141,7 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
         held=job.held if job.held and job.block else source,
         output=output,
         transform=CudaType(values.transform),
-        mask_edges=not values.keeps_zero,
+        mask_edges=not values.keeps_zero and job.sees_past_edges,
         load=_load(gpu, job, tuning),
         rank=max(len(axes) for m in values.inputs for axes in (m.row_axes, m.col_axes)),
         rowwise=stores[0] if job.rowwise else Store.NONE,
