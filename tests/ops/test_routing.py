@@ -50,6 +50,8 @@ SORTS = {
 @pytest.mark.parametrize("case", SORTS)
 def test_slots_are_sorted_by_expert_and_then_by_place(backend, case):
     ids, experts = SORTS[case]
+    if backend.library == "jax" and ids.dtype == "int64":
+        pytest.skip("by default JAX has no int64")
     assert_sorts(backend, ids, experts)
 
 

@@ -16,4 +16,6 @@ _SHARED = (
 def in_processes(function, count, *arguments):
     """Calls function(rank, *arguments) in each."""
     torch.multiprocessing.get_context("forkserver").set_forkserver_preload(list(_SHARED))
-    torch.multiprocessing.start_processes(function, arguments, count, start_method="forkserver")
+    # Those imports start CUDA where there is a GPU, and a fork cannot use it after that.
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    torch.multiprocessing.start_processes(function, arguments, count, start_method=method)

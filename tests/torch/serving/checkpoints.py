@@ -51,8 +51,11 @@ def config_in(folder):
 def read_by_transformers(folder, **options):
     """Dequantized, and with no key missing, and none left over but the scales of activations."""
     method = config_in(folder)["quantization_config"]["quant_method"]
-    kind = transformers.FineGrainedFP8Config if method == "fp8" else None
-    kind = kind or transformers.CompressedTensorsConfig
+    if method != "fp8":
+        pytest.importorskip("compressed_tensors")
+    kind = getattr(
+        transformers, "FineGrainedFP8Config" if method == "fp8" else "CompressedTensorsConfig"
+    )
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=kind(dequantize=True), output_loading_info=True, **options
     )

@@ -145,11 +145,12 @@ class WithoutLogits(Disguised):
             _warn_of_logits("the model's loss_function has been replaced")
             outputs = super().forward(*args, **kwargs)
         else:
-            head.forward = partial(DeferredLogits, head)
+            # Through __dict__, because dynamo in PyTorch 2.11 cannot trace `del head.forward`.
+            head.__dict__["forward"] = partial(DeferredLogits, head)
             try:
                 outputs = super().forward(*args, **kwargs)
             finally:
-                del head.forward
+                del head.__dict__["forward"]
         outputs = type(outputs)(**{name: x for name, x in outputs.items() if name != "logits"})
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return outputs if as_dict else outputs.to_tuple()
