@@ -23,7 +23,16 @@ from te_rtc.ops.routing.top_k import TopK, TopKArgs, TopKBackward, TopKBackwardA
 from te_rtc.training import DelayedScaling
 from tests.ops import adamw_cases, arrays, attention_fp8_cases, grouped_cases
 from tests.ops.arrays import VIEWS, scalar
-from tests.ops.attention_cases import CAPPED, CAUSAL, DECODING, LOADED, UNALIGNED, WIDE, Call
+from tests.ops.attention_cases import (
+    CAPPED,
+    CAUSAL,
+    DECODING,
+    FEW_KEY_HEADS,
+    LOADED,
+    UNALIGNED,
+    WIDE,
+    Call,
+)
 from tests.ops.regimes import WIDTHS, narrowest
 
 normal = cache(arrays.normal)  # `put` copies, and each sample is planned for every GPU
@@ -301,6 +310,7 @@ SAMPLES = {
     "attention bias alibi dropout": _attention(LOADED, padding="tail"),
     "attention sinks softcap": _attention(CAPPED, layout="thd"),
     "attention split keys": Call(DECODING).launch,
+    "attention split groups": Call(FEW_KEY_HEADS).launch,
     "attention unaligned": _attention(UNALIGNED),
     "fp8 attention": _fp8_attention(queries=(300, 300), keys=(700, 700), causal="bottom_right"),
     "fp8 attention ragged": _fp8_attention(layout="thd", padding="gaps", deterministic=True),

@@ -109,17 +109,26 @@ struct Visit {
   }
 };
 
+// What the sums have yet to be multiplied by.
+struct KeyFactors {
+  float dk, dv;
+};
+
+template <class Cfg>
+TE_DEVICE KeyFactors key_factors(const ScoreArgs& args, const Work& work) {
+  return {args.scale * unlift<Cfg>(work), Scores<Cfg>::gain(args) * unlift<Cfg>(work)};
+}
+
 // Writes 16 rows of dk and dv, from the columns of `slice` on.
 template <class Cfg, int kCols, int kValueCols>
 TE_DEVICE void store_key_gradients(const BackwardResults<Cfg>& results, const ScoreArgs& args,
                                    const Work& work, int key, int slice, const Fragment<kCols>& dk,
                                    const Fragment<kValueCols>& dv) {
-  const float scale = args.scale * unlift<Cfg>(work);
-  const float gain = Scores<Cfg>::gain(args) * unlift<Cfg>(work);
+  const KeyFactors factors = key_factors<Cfg>(args, work);
   store_rows<Cfg::kDim>(results.dk.rows(work.sequence, work.keys, work.head, key), slice * kCols,
-                        dk, {scale, scale});
+                        dk, {factors.dk, factors.dk});
   store_rows<Cfg::kValueDim>(results.dv.rows(work.sequence, work.keys, work.head, key),
-                             slice * kValueCols, dv, {gain, gain});
+                             slice * kValueCols, dv, {factors.dv, factors.dv});
 }
 
 }  // namespace te

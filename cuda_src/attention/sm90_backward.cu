@@ -4,6 +4,7 @@
 // dq needs the ds of both, so it is computed a step late, half by each. The consumers so never wait
 // for each other, and one's matmuls run while the other works on its scores.
 #include "attention/gradient.cuh"
+#include "attention/group_split.cuh"
 #include "attention/sm90_loads.cuh"
 #include "attention/sm90_shares.cuh"
 
@@ -14,7 +15,8 @@ struct Sm90BackwardArgs {
   HeadsMap q, k, v, d_o;
   BackwardResults<Cfg> results;
   Schedule schedule;
-  ScoreArgs scores;
+  ScoreArgs scores;  // whose group is that of a part
+  GroupSplit<Cfg> split;
 };
 
 // A block's shared memory, and what its roles do with it.
@@ -52,8 +54,9 @@ class Sm90Backward {
       work_ = work;
       u64* const arrived = key_ring_.expect(key_use, work.tile < 0 ? 0 : sizeof(k_) + sizeof(v_));
       if (work.tile < 0) return;
-      args.k.load(k_, work.sequence, work.keys, work.head, work.tile, arrived);
-      args.v.load(v_, work.sequence, work.keys, work.head, work.tile, arrived);
+      const int key_head = args.split.key_head(work);
+      args.k.load(k_, work.sequence, work.keys, key_head, work.tile, arrived);
+      args.v.load(v_, work.sequence, work.keys, key_head, work.tile, arrived);
 
       const Tiles tiles = Visit<Cfg>::tiles(Mask(args.scores.window, work), work);
       Visit<Cfg> visit{work.head * args.scores.group, tiles.last()};
@@ -180,7 +183,13 @@ class Sm90Backward {
       }
       dk_bank.withdraw(dk);
       dv_bank.withdraw(dv);
-      store_key_gradients(args.results, args.scores, work, key, 0, dk, dv);
+      if (args.split.count == 1) {
+        store_key_gradients(args.results, args.scores, work, key, 0, dk, dv);
+      } else {
+        const KeyFactors factors = key_factors<Cfg>(args.scores, work);
+        args.split.store(work, key, 0, dk, factors.dk);
+        args.split.store(work, key, Cfg::kWidth, dv, factors.dv);
+      }
       if constexpr (!Cfg::kDeterministic) ptx::tma_store_await_read();
     }
   }

@@ -90,6 +90,8 @@ WIDEST = Case(dims=(256, 256), causal="top_left")
 CAPPED = Case(causal="bottom_right", softcap=5.0, sinks=np.float32, dlse=True)
 # On a GPU with SMs to spare, its keys are split. So it has a forward kernel of its own.
 DECODING = replace(CAPPED, queries=(3,), keys=(2100,))
+# And its backward pass cuts each group of heads into parts.
+FEW_KEY_HEADS = Case(heads=(16, 2), queries=(130,), keys=(140,), causal="bottom_right")
 
 
 class Call:

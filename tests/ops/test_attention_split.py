@@ -20,7 +20,7 @@ def plan_of(case, capability=90):
 
 
 def assert_forward_is_accurate(call, backend):
-    """The backward pass is never split, and is slow to emulate with so many keys."""
+    """The backward pass is slow to emulate with so many keys."""
     inputs, options, _ = call.placed(backend.with_sms(16).put)
     o, _, lse = te.attention(*inputs, **options, return_lse=True)
     o, lse = backend.get(o).astype("float64"), backend.get(lse)

@@ -17,6 +17,14 @@ def heads_argument(heads: Heads) -> Argument:
     return heads.pointer, *map(i64, strides(heads))
 
 
+def parts_argument(parts: Buffer | None) -> Argument:
+    """A Heads<float> of scratch."""
+    batch, *others = parts.strides if parts else (0,) * 4
+    if parts and parts.shape[0] == 1:
+        batch = 0  # ragged sequences share it
+    return pointer_to(parts), *map(i64, (batch, *others))
+
+
 def map_argument(heads: Heads, rows: int) -> Argument:
     """A HeadsMap, whose boxes have `rows` tokens."""
     batch, token, head = ((s or heads.dim) * heads.dtype.size for s in strides(heads)[:3])
@@ -44,12 +52,13 @@ def window_argument(problem: Problem) -> Argument:
     return *bounds, i32(problem.bottom_right)
 
 
-def scores_argument(problem: Problem) -> Argument:
+def scores_argument(problem: Problem, parts: int = 1) -> Argument:
+    """Each of a group's `parts` counts as a group of its own."""
     heads = problem.q.heads
     threshold = min(round(problem.dropout * 2**32), 2**32 - 1)
     return (
         i32(heads),
-        i32(heads // max(problem.k.heads, 1)),
+        i32(heads // max(problem.k.heads, 1) // parts),
         f32(problem.scale),
         window_argument(problem),
         _bias_argument(problem),

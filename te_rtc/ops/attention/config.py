@@ -12,8 +12,6 @@ class SequencesConfig:
 
 @dataclass(frozen=True)
 class ShapeConfig:
-    """All that backward_finish.cu reads."""
-
     element: DType
     dim: int
     value_dim: int
@@ -31,6 +29,11 @@ class StartConfig(ShapeConfig):
     lse_gradient: bool
     sink: DType
     sink_gradient: bool
+
+
+@dataclass(frozen=True)
+class FinishConfig(ShapeConfig):
+    splits_groups: bool  # whether it may; see group_split.cuh
 
 
 @dataclass(frozen=True)

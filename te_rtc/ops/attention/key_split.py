@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from te_rtc.core.dtypes import float32
-from te_rtc.core.plan import Argument, i32, i64
-from te_rtc.core.spec import Buffer, pointer_to
-from te_rtc.ops.attention.problem import Heads, Problem
+from te_rtc.core.plan import Argument, i32
+from te_rtc.core.spec import Buffer
+from te_rtc.ops.attention.arguments import parts_argument
+from te_rtc.ops.attention.problem import Problem
 
 # None of these is measured. They keep a part's work well above the cost of merging it.
 _MOST_QUERIES = 128
@@ -32,21 +33,11 @@ class KeySplit:
         return cls(count, heads, Buffer(shape, float32, name="key_parts"))
 
     def argument(self) -> Argument:
-        batch, *others = self.parts.strides if self.parts else (0,) * 4
-        if self.parts and self.parts.shape[0] == 1:
-            batch = 0  # ragged sequences share it
-        return (
-            (pointer_to(self.parts), *map(i64, (batch, *others))),
-            i32(self.count),
-            i32(self.heads),
-        )
+        return parts_argument(self.parts), i32(self.count), i32(self.heads)
 
 
 def _count(problem: Problem, tiles: int, places: int) -> int:
-    def length(side: Heads) -> int:
-        return side.tokens // max(problem.sequences, 1) if side.ragged else side.tokens
-
-    queries, keys = length(problem.q), length(problem.k)
+    queries, keys = problem.mean_length(problem.q), problem.mean_length(problem.k)
     if queries > _MOST_QUERIES or keys < _LEAST_KEYS or 0 in (tiles, problem.q.tokens):
         return 1
     left, right = problem.window

@@ -17,7 +17,14 @@ from te_rtc.ops.attention.arguments import (
     sinks_argument,
     strides,
 )
-from te_rtc.ops.attention.config import AttentionConfig, MergeConfig, ShapeConfig, StartConfig
+from te_rtc.ops.attention.config import (
+    AttentionConfig,
+    FinishConfig,
+    MergeConfig,
+    ShapeConfig,
+    StartConfig,
+)
+from te_rtc.ops.attention.group_split import GroupSplit
 from te_rtc.ops.attention.key_split import KeySplit
 from te_rtc.ops.attention.paths import backward_path, forward_path, is_aligned
 from te_rtc.ops.attention.problem import Gradients, Heads, Problem, has_long_sums
@@ -25,7 +32,8 @@ from te_rtc.ops.attention.schedule import Schedule
 from te_rtc.ops.attention.tuning import WARP, Job, Tuning
 from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 
-_PIECE = 16 * 64  # floats
+_PIECE_COLS = 64
+_PIECE = 16 * _PIECE_COLS  # floats
 
 
 def plan_forward(gpu: Gpu, problem: Problem) -> Plan:
@@ -82,7 +90,8 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
     statistics = Buffer((tiles, words), float32, name="statistics")
     dq_sums = Buffer((tiles, pieces, _PIECE), float32, name="dq_sums")
     shares = Buffer((tiles, pieces), int32, name="dq_shares") if gradients.deterministic else None
-    scratch = {x.name: x for x in (statistics, dq_sums, shares) if x}
+    split = GroupSplit.of(schedule, gpu.sms, config.width) if hopper else GroupSplit()
+    scratch = {x.name: x for x in (statistics, dq_sums, shares, split.parts) if x}
     sums = statistics.pointer, dq_sums.pointer, pointer_to(shares), i32(schedule.query_slots)
 
     # The passes before and after take all heads of a token together, as they mostly lie.
@@ -113,23 +122,34 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
         ),
         shared_bytes=WARP * float32.size if out.dsinks else 0,
     )
+    key_pieces = k.heads * schedule.key_slots * 2 * config.width // _PIECE_COLS
     finish = _small_launch(
         "backward_finish",
-        ShapeConfig(**_shape_of(config, aligned=True)),
-        tiles,
+        FinishConfig(**_shape_of(config, aligned=True), splits_groups=hopper),
+        tiles + (key_pieces if split.parts else 0),
         pieces * WARP,
-        (heads_argument(dq), sums, by_queries, f32(problem.scale)),
+        (
+            *map(heads_argument, (dq, dk, dv)),
+            sums,
+            split.argument(),
+            by_queries,
+            schedule.argument(k.heads, k.heads),
+            i32(tiles),
+            f32(problem.scale),
+        ),
     )
 
-    section = schedule.section(q, (6 * q.dim + 2 * v.dim) * q.heads / max(k.heads, 1))
+    key_heads = k.heads * split.count
+    section = schedule.section(q, (6 * q.dim + 2 * v.dim) * q.heads / max(key_heads, 1))
     inputs = _inputs(config, hopper, q, k, v, do)
     arguments = (
         inputs,
         (heads_argument(dk), heads_argument(dv), sums),
-        schedule.argument(k.heads, section, draws=hopper or gradients.deterministic),
-        scores_argument(problem),
+        schedule.argument(key_heads, section, draws=hopper or gradients.deterministic),
+        scores_argument(problem, split.count),
+        *([split.argument()] if hopper else []),
     )
-    items = schedule.key_slots * k.heads * config.slices
+    items = schedule.key_slots * key_heads * config.slices
     main = _launch(job.kernel, config, min(items, gpu.sms) if hopper else items, arguments)
     plan = _prepare(schedule, out.dq, out.dk, out.dv) + Plan((), scratch)
     if out.dsinks:
@@ -145,7 +165,8 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
         blocks = batch * heads * ceil_div(queries, own.query_tile) * ceil_div(keys, own.key_tile)
         inputs = _inputs(own, False, q, k, v, do)
         results: tuple[Argument, ...] = out.dbias.pointer, *map(i32, problem.bias.shape)
-        plan += _launch("dbias", own, blocks, (inputs, sums, by_queries, arguments[-1], *results))
+        scores = scores_argument(problem)
+        plan += _launch("dbias", own, blocks, (inputs, sums, by_queries, scores, *results))
     return plan
 
 

@@ -81,6 +81,10 @@ class Problem:
     inputs: AttentionArgs[Buffer]  # with no rng_state unless there is dropout
     outputs: AttentionOutputs[Buffer]
 
+    def mean_length(self, side: Heads) -> int:
+        """Ragged lengths are known only on the device."""
+        return side.tokens // max(self.sequences, 1) if side.ragged else side.tokens
+
 
 @dataclass(frozen=True)
 class Gradients:

@@ -41,8 +41,7 @@ class Schedule:
 
     def section(self, side: Heads, token_bytes: float) -> int:
         """How many heads fit in L2, if each reads `token_bytes` for every token of `side`."""
-        tokens = side.tokens / max(self.problem.sequences if side.ragged else 1, 1)
-        fitting = _CACHED_BYTES / max(tokens * token_bytes, 1)
+        fitting = _CACHED_BYTES / max(self.problem.mean_length(side) * token_bytes, 1)
         heads = 1
         while 2 * heads <= fitting:  # a power of two mostly divides the heads
             heads *= 2
