@@ -62,7 +62,7 @@ class Fusion(Enum):
 
 def fuses(fusion: Fusion, backward: bool) -> bool:
     """Wherever that moves fewer bytes, which docs/experts.md counts."""
-    return backward or fusion is not Fusion.BEFORE_CAST
+    return fusion is not Fusion.AMAX and (backward or fusion is not Fusion.BEFORE_CAST)
 
 
 def threads(job: Job, t: Tuning) -> int:
@@ -95,6 +95,8 @@ def _sm90(job: Job) -> Iterator[Tuning]:
         yield Tuning(128, 256, stages=4, sink_panels=1, registers=232)
     if job.n <= 128:
         yield Tuning(128, 128, stages=5, sink_panels=2, registers=232)
+    if job.promotes:  # while one consumer adds its sums, two others keep the tensor cores busy
+        yield Tuning(192, 128, stages=4, sink_panels=2, registers=152)
     if job.k is not None and job.k * job.element.size > _FEW_STAGES * PANEL_BYTES:
         yield Tuning(128, 256, stages=4, sink_panels=2, registers=232)
     # A whole tile of 16-bit results waits in shared memory, so no consumer waits for a store.
