@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   Bank<Cfg, kCols> dk_bank;
   Bank<Cfg, kValueCols> dv_bank;
   for (int left = visits, stage = 0; left > 0; --left) {
-    const Visit<Cfg> next = visit.next(tiles, work, args.scores.group);
+    const Visit<Cfg> next = visit.next(work, args.scores.group);
     await_tiles();
     if (kStages == 2 && left > 1) request(next, 1 - stage);
     const auto& queries = shared.queries[stage];

@@ -85,7 +85,8 @@ TE_DEVICE void score_gradient(Fragment<kCols>& s, Fragment<kCols>& dp,
 // tiles of keys before it reach each one no later than it does.
 //
 // Under a causal mask those have more tiles to meet, and would fall behind with each head of the
-// group. So for a deterministic sum, which waits for them, all heads meet a tile before the next.
+// group. So all heads meet a tile before the next. Neighbouring tiles of keys then find each
+// other's queries in L2, and a deterministic sum does not wait for them.
 template <class Cfg>
 struct Visit {
   int head, tile;
@@ -94,13 +95,9 @@ struct Visit {
     return mask.queries_seeing<Cfg::kQueryTile>(work.tile * Cfg::kKeyTile, Cfg::kKeyTile);
   }
 
-  TE_DEVICE Visit next(const Tiles& tiles, const Work& work, int group) const {
-    if constexpr (Cfg::kDeterministic) {
-      const int first = work.head * group;
-      return head + 1 < first + group ? Visit{head + 1, tile} : Visit{first, tile - 1};
-    } else {
-      return tile > tiles.first ? Visit{head, tile - 1} : Visit{head + 1, tiles.last()};
-    }
+  TE_DEVICE Visit next(const Work& work, int group) const {
+    const int first = work.head * group;
+    return head + 1 < first + group ? Visit{head + 1, tile} : Visit{first, tile - 1};
   }
 
   // How many tiles of keys add to these queries' gradient before this one.

@@ -21,6 +21,7 @@ struct Schedule {
   int sequences, queries, keys;
   int heads;
   int section;  // heads that are worked on together: as many as L2 holds
+  int run;  // tiles of keys that each of them takes in its turn, which share their queries in L2
 };
 
 struct Work : Sequence {
@@ -51,7 +52,9 @@ class Scheduler {
     const u32 tiles = slot(first + 1) - slot(first), within = id - slot(first) * s_.heads;
     const u32 base = within / tiles / s_.section * s_.section, rest = within - base * tiles;
     const u32 width = lesser<u32>(s_.section, heads - base);
-    const u32 head = base + rest % width, rank = rest / width;
+    const u32 run = kOverKeys ? s_.run : 1, turn = rest / width / run * run;
+    const u32 length = kOverKeys ? lesser(run, tiles - turn) : 1, place = rest - turn * width;
+    const u32 head = base + place / length, rank = turn + place % length;
     const int index = first + head / s_.heads;
     return {sequence(index), index, int(head % s_.heads), int(kOverKeys ? rank : tiles - 1 - rank)};
   }

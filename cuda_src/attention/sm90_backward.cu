@@ -70,7 +70,7 @@ class Sm90Backward {
         ptx::tma_load_run(statistics_ + stage,
                           sums.statistics + sums.index(work, visit.head, visit.tile),
                           sizeof(statistics_[0]), full);
-        visit = visit.next(tiles, work, args.scores.group);
+        visit = visit.next(work, args.scores.group);
       }
     }
   }
@@ -89,7 +89,7 @@ class Sm90Backward {
       for (const u32 end = use + tiles.count * args.scores.group; use != end; ++use) {
         shares_.add_in_turn(share_rings_[group], use, group, sums,
                             sums.index(work, visit.head, visit.tile), visit.rank(mask, work));
-        visit = visit.next(tiles, work, args.scores.group);
+        visit = visit.next(work, args.scores.group);
       }
     }
   }
@@ -162,7 +162,7 @@ class Sm90Backward {
         start_keys();
         end_keys();
         for (int left = tiles.count * args.scores.group - 1; left > 0; --left) {
-          const Visit<Cfg> visit = last.next(tiles, work, args.scores.group);
+          const Visit<Cfg> visit = last.next(work, args.scores.group);
           find_gradient(visit);
           Fragment<kPieceCols> dq;
           start_queries(dq);

@@ -1,4 +1,4 @@
-"""The backward pass with few heads of keys, whose groups Hopper cuts into parts."""
+"""The backward pass with few heads of keys, whose long walks are cut into parts or start early."""
 
 from dataclasses import replace
 
@@ -6,11 +6,11 @@ import pytest
 
 import te_rtc as te
 from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.ops.attention.walks import Walks
 from tests.ops.attention_cases import BIASED, FEW_KEY_HEADS, LOADED, WIDE, Call, Case
 from tests.ops.attention_formula import check
-from tests.tracing import first_call
+from tests.tracing import abstract, calls_of, first_call
 
-pytestmark = pytest.mark.min_capability(90)
 FEW = {"heads": (16, 2), "queries": (130,), "keys": (140,)}
 
 
@@ -33,6 +33,7 @@ CASES = {
 }
 
 
+@pytest.mark.min_capability(90)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_matches_float64(case, kernel_backend):
     assert parts_of(case, sms=16) > 1
@@ -45,3 +46,29 @@ def test_matches_float64(case, kernel_backend):
 def test_groups_are_cut_only_as_far_as_sms_are_idle(heads, batch, parts):
     case = Case(dims=(8, 8), heads=heads, queries=(256,) * batch, keys=(256,) * batch)
     assert parts_of(case, sms=16) == parts
+
+
+@pytest.mark.parametrize("layout", ["bshd", "thd"])
+def test_runs_of_tiles_leave_no_walk_out(layout, kernel_backend, monkeypatch):
+    def in_runs(walks, _, parts=1, *, draws):
+        return walks.schedule.argument(3 * parts, section=2, run=2, draws=draws)
+
+    monkeypatch.setattr(Walks, "argument", in_runs)
+    lengths = {"queries": (9, 3), "keys": (290, 131)}
+    check(kernel_backend, replace(WIDE, **lengths, heads=(3, 3), causal=None, layout=layout))
+
+
+@pytest.mark.parametrize(
+    ("batch", "key_heads", "causal", "section", "run"),
+    [
+        (2, 8, "top_left", 16, 8),
+        (2, 8, None, 1, 1),  # all walks are equally long
+        (2, 32, "top_left", 4, 1),  # they are short
+        (16, 8, "top_left", 1, 1),  # the tail is a small part of the whole
+    ],
+)
+def test_long_walks_start_early_only_if_sms_would_wait(batch, key_heads, causal, section, run):
+    q, k = (abstract("bfloat16", batch, 4096, heads, 128) for heads in (32, key_heads))
+    calls = calls_of(lambda: te.attention_bwd(q, q, k, k, *te.attention(q, k, k, causal=causal)))
+    _, main, _ = calls[-1].plan(ARCHITECTURES[90]).steps
+    assert [scalar.value for scalar in main.args[2][-2:]] == [section, run]

@@ -13,6 +13,7 @@ from te_rtc.ops.attention.arguments import (
     heads_argument,
     lse_argument,
     map_argument,
+    parts_argument,
     scores_argument,
     sinks_argument,
     strides,
@@ -24,12 +25,12 @@ from te_rtc.ops.attention.config import (
     ShapeConfig,
     StartConfig,
 )
-from te_rtc.ops.attention.group_split import GroupSplit
 from te_rtc.ops.attention.key_split import KeySplit
 from te_rtc.ops.attention.paths import backward_path, forward_path, is_aligned
 from te_rtc.ops.attention.problem import Gradients, Heads, Problem, has_long_sums
 from te_rtc.ops.attention.schedule import Schedule
 from te_rtc.ops.attention.tuning import WARP, Job, Tuning
+from te_rtc.ops.attention.walks import Walks
 from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 
 _PIECE_COLS = 64
@@ -90,8 +91,12 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
     statistics = Buffer((tiles, words), float32, name="statistics")
     dq_sums = Buffer((tiles, pieces, _PIECE), float32, name="dq_sums")
     shares = Buffer((tiles, pieces), int32, name="dq_shares") if gradients.deterministic else None
-    split = GroupSplit.of(schedule, gpu.sms, config.width) if hopper else GroupSplit()
-    scratch = {x.name: x for x in (statistics, dq_sums, shares, split.parts) if x}
+    walks = Walks(schedule, gpu.sms * (1 if hopper else config.min_blocks))
+    parts = walks.best_parts() if hopper else 1  # of each group of heads; see group_split.cuh
+    parts_shape = *k.shape[:2], k.heads * parts, 2 * config.width
+    part_sums = Buffer(parts_shape, float32, name="group_parts") if parts > 1 else None
+    split = parts_argument(part_sums), i32(parts)
+    scratch = {x.name: x for x in (statistics, dq_sums, shares, part_sums) if x}
     sums = statistics.pointer, dq_sums.pointer, pointer_to(shares), i32(schedule.query_slots)
 
     # The passes before and after take all heads of a token together, as they mostly lie.
@@ -126,12 +131,12 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
     finish = _small_launch(
         "backward_finish",
         FinishConfig(**_shape_of(config, aligned=True), splits_groups=hopper),
-        tiles + (key_pieces if split.parts else 0),
+        tiles + (key_pieces if part_sums else 0),
         pieces * WARP,
         (
             *map(heads_argument, (dq, dk, dv)),
             sums,
-            split.argument(),
+            split,
             by_queries,
             schedule.argument(k.heads, k.heads),
             i32(tiles),
@@ -139,17 +144,15 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
         ),
     )
 
-    key_heads = k.heads * split.count
-    section = schedule.section(q, (6 * q.dim + 2 * v.dim) * q.heads / max(key_heads, 1))
     inputs = _inputs(config, hopper, q, k, v, do)
     arguments = (
         inputs,
         (heads_argument(dk), heads_argument(dv), sums),
-        schedule.argument(key_heads, section, draws=hopper or gradients.deterministic),
-        scores_argument(problem, split.count),
-        *([split.argument()] if hopper else []),
+        walks.argument(6 * q.dim + 2 * v.dim, parts, draws=hopper or gradients.deterministic),
+        scores_argument(problem, parts),
+        *([split] if hopper else []),
     )
-    items = schedule.key_slots * key_heads * config.slices
+    items = schedule.key_slots * k.heads * parts * config.slices
     main = _launch(job.kernel, config, min(items, gpu.sms) if hopper else items, arguments)
     plan = _prepare(schedule, out.dq, out.dk, out.dv) + Plan((), scratch)
     if out.dsinks:

@@ -47,10 +47,10 @@ class Schedule:
             heads *= 2
         return heads
 
-    def argument(self, heads: int, section: int, *, draws: bool = False) -> Argument:
+    def argument(self, heads: int, section: int, run: int = 1, *, draws: bool = False) -> Argument:
         problem = self.problem
-        extents = problem.sequences, problem.q.tokens, problem.k.tokens, heads, max(section, 1)
-        return _TABLE if self.padded else None, COUNTER if draws else None, *map(i32, extents)
+        sizes = problem.sequences, problem.q.tokens, problem.k.tokens, heads, max(section, 1), run
+        return _TABLE if self.padded else None, COUNTER if draws else None, *map(i32, sizes)
 
     def plan(self) -> Plan:
         """Fills the table of sequences, if they need one."""

@@ -15,6 +15,7 @@ from te_rtc.ops.attention.arguments import (
 from te_rtc.ops.attention.paths import is_aligned
 from te_rtc.ops.attention.problem import Gradients, Problem
 from te_rtc.ops.attention.schedule import Schedule
+from te_rtc.ops.attention.walks import Walks
 from te_rtc.ops.attention_fp8.launches import (
     CAST_THREADS,
     SMALL_BYTES,
@@ -96,7 +97,6 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
     scratch = tuple(map(per_tile, buffers))
     query_tiles, by_queries = by_tiles(schedule, of_keys=False)
     key_tiles, by_keys = by_tiles(schedule, of_keys=True)
-    section = schedule.section(problem.q, 8 * SIDE * _group(problem))
 
     plan = cleared(schedule, *gradients.buffers) + schedule.plan()
     plan += Plan((), {x.name: x for x in buffers})
@@ -140,7 +140,7 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
         per_tile(v.scales),
         heads_argument(gradients.dk),
         heads_argument(gradients.dv),
-        schedule.argument(problem.k.heads, section, draws=True),
+        Walks(schedule, gpu.sms).argument(8 * SIDE, draws=True),
         window_argument(problem),
         i32(_group(problem)),
     )
