@@ -355,34 +355,6 @@ TE_DEVICE void cluster_send(float* slot, u64* barrier, u32 rank, float value) {
       : "memory");
 }
 
-// Arrives at the place of `barrier` in the cluster's block `rank`.
-TE_DEVICE void cluster_mbarrier_arrive(u64* barrier, u32 rank) {
-  asm volatile(
-      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-      " mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(barrier)),
-      "r"(rank)
-      : "memory");
-}
-
-// tma_load and tma_load_5d, to the same place in both blocks of a cluster of two.
-TE_DEVICE void tma_load_to_pair(void* box, const TensorMap* map, int row, int col, u64* barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(box)),
-      "l"(map), "r"(col), "r"(row), "r"(shared_address(barrier)), "h"(u16{0b11})
-      : "memory");
-}
-
-TE_DEVICE void tma_load_5d_to_pair(void* box, const TensorMap* map, const int (&at)[5],
-                                   u64* barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(box)),
-      "l"(map), "r"(at[4]), "r"(at[3]), "r"(at[2]), "r"(at[1]), "r"(at[0]),
-      "r"(shared_address(barrier)), "h"(u16{0b11})
-      : "memory");
-}
-
 #endif
 
 }  // namespace te::ptx

@@ -15,10 +15,6 @@ struct Schedule {
   int band;             // tiles of rows that are worked on together: as many as L2 holds
 };
 
-// The axis along which the tiles of a cluster's two blocks follow each other, if there are two.
-// They then have one number.
-enum class Pair { kNone, kRows, kCols };
-
 struct Range {
   int begin, end;
 };
@@ -48,8 +44,7 @@ TE_DEVICE Range within_stage(Range k, int start) {
 // group make one more, which has nothing to sum.
 template <class Cfg>
 class Scheduler {
-  static constexpr int kRows = Cfg::kTileRows * (Cfg::kPair == Pair::kRows ? 2 : 1);
-  static constexpr int kCols = Cfg::kTileCols / Cfg::kHalves * (Cfg::kPair == Pair::kCols ? 2 : 1);
+  static constexpr int kCols = Cfg::kTileCols / Cfg::kHalves;
 
  public:
   TE_DEVICE explicit Scheduler(const Schedule& schedule)
@@ -72,27 +67,16 @@ class Scheduler {
     const u32 within = id - from_holder(first_), top = within / (s_.band * across_) * s_.band;
     const u32 height = lesser<u32>(s_.band, down(rows) - top), rest = within - top * across_;
     return {group,
-            {rows.begin + int(top + rest % height) * kRows, rows.end},
+            {rows.begin + int(top + rest % height) * Cfg::kTileRows, rows.end},
             int(rest / height) * kCols,
             sums ? k : Range{}};
-  }
-
-  // A block's half of its pair's work. It may have no rows, and still loads for the other.
-  TE_DEVICE Work half(Work work, int rank) const {
-    if constexpr (Cfg::kPair == Pair::kRows) {
-      work.rows.begin += rank * kRows / 2;
-    } else if constexpr (Cfg::kPair == Pair::kCols) {
-      work.col += rank * kCols / 2;
-      if (work.col >= s_.n) work.rows.end = work.rows.begin;
-    }
-    return work;
   }
 
   // How many tiles there are, once `work` has run out.
   TE_DEVICE int count() const { return passed_; }
 
  private:
-  static TE_DEVICE int down(Range rows) { return ceil_div(rows.end - rows.begin, kRows); }
+  static TE_DEVICE int down(Range rows) { return ceil_div(rows.end - rows.begin, Cfg::kTileRows); }
   TE_DEVICE Range rows_of(Range span) const { return Cfg::kOverK ? Range{0, s_.m} : span; }
 
   TE_DEVICE int tiles(Range span) const {

@@ -9,13 +9,11 @@
 // the first and last stage hold other groups' values, and TMA cannot cut within 16 bytes. Consumers
 // skip the steps that lie outside the group, and a finisher clears the rest of the two that its
 // edges cross. It does so in both operands, as zero times NaN is NaN.
-//
-// With Cfg::kPair, two blocks take neighbouring tiles, and load the operand that those share once.
 #include "grouped/activation_sink.cuh"
 #include "grouped/operand.cuh"
 #include "grouped/scales.cuh"
 #include "grouped/sink.cuh"
-#include "mma/sm90_pair.cuh"
+#include "mma/sm90_pipeline.cuh"
 
 namespace te {
 
@@ -41,8 +39,6 @@ class Sm90Grouped {
   static constexpr int kFinishers = Cfg::kOverK || Cfg::kBlockScales ? 2 : 0;
   static constexpr int kPart = kScaleBlock;  // the columns that are promoted at a time
   static constexpr int kColsPerScale = Cfg::kColumnScales ? 1 : kScaleBlock;
-  static constexpr bool kPaired = Cfg::kPair != Pair::kNone;
-  static constexpr Reader kReader = Cfg::kBlockScales ? Reader::kThread : Reader::kWarp;
   static_assert(kRows % kGroupRows == 0 && (kCols == kPart || kCols == 2 * kPart) && kStages > 1);
   static_assert(kCols >= Cfg::kHalves * kPart);
 
@@ -67,11 +63,9 @@ class Sm90Grouped {
     task_ring_.init(1, 1 + kFinishers + kConsumerWarps);
     ring_.init(1, kConsumerWarps);
     finished_.init();
-    if constexpr (kPaired) relay_.init();
   }
 
   TE_DEVICE void support(const Args& args, int warp) {
-    meet_pair();
     if (warp == 0) {
       load(args);
     } else if (warp == 1) {
@@ -84,7 +78,6 @@ class Sm90Grouped {
   TE_DEVICE void consume(const Args& args) {
     const int warp = ptx::uniform(threadIdx.x / kWarpSize - 4);
     u32 use = 0;
-    meet_pair();
     each_task([&](const Task& task) {
       if (task.rows.begin + warp / 4 * kGroupRows >= task.rows.end) {
         each_stage(task, use, [&](int) {
@@ -107,14 +100,6 @@ class Sm90Grouped {
 
  private:
   // ---- What all roles share
-
-  // After it, the other block's barriers are ready too.
-  static TE_DEVICE void meet_pair() {
-    if constexpr (kPaired) {
-      ptx::cluster_arrive();
-      ptx::cluster_wait();
-    }
-  }
 
   template <class F>
   TE_DEVICE void each_task(F f) {
@@ -149,24 +134,20 @@ class Sm90Grouped {
   // A block's first tile has its own number, and every tile leads to one draw. So the number of
   // draws is known, and the last leaves the counter at zero.
   TE_DEVICE void schedule(const Args& args) {
-    constexpr u32 kBlocks = kPaired ? 2 : 1;
-    const u32 undrawn = gridDim.x / kBlocks, rank = blockIdx.x % kBlocks;
-    const auto draw = [&]() -> int { return undrawn + ptx::atomic_add(args.counter, 1); };
     Scheduler<Cfg> scheduler(args.schedule);
     for (u32 turn = 0;; ++turn) {
       task_ring_.await_empty(turn);
       const bool draws = turn > 0 && lane_index() == 0;
-      int id = blockIdx.x / kBlocks;
-      if (draws) id = kPaired ? relay_.pass(turn - 1, draw) : draw();
-      id = ptx::uniform(id);
-      const Work work = scheduler.half(scheduler.work(id), rank);
+      const int id =
+          ptx::uniform(draws ? gridDim.x + ptx::atomic_add(args.counter, 1) : blockIdx.x);
+      const Work work = scheduler.work(id);
       if (lane_index() == 0) {
         tasks_[task_ring_.stage(turn)] = {work,
                                           tile_scale<Cfg>(args.a_scales, args.b_scales, work)};
       }
       task_ring_.fill(turn);
       if (work.group >= 0) continue;
-      if (draws && rank == 0 && id == undrawn + scheduler.count() - 1) *args.counter = 0;
+      if (draws && id == gridDim.x + scheduler.count() - 1) *args.counter = 0;
       return;
     }
   }
@@ -182,33 +163,24 @@ class Sm90Grouped {
         u64* const full = ring_.expect(use, sizeof(a_[0]) + sizeof(b_[0]));
         const auto row = [&](int i) { return task.rows.begin + i; };
         const auto col = [&](int i) { return column_of_b(args, task, i); };
-        request<Cfg::kADown, kRows, false, Cfg::kPair == Pair::kCols>(a_[ring_.stage(use)], args.a,
-                                                                      0, row, k, full);
-        request<Cfg::kBDown, kCols / Cfg::kHalves, !Cfg::kOverK, Cfg::kPair == Pair::kRows>(
-            b_[ring_.stage(use)], args.b, task.group, col, k, full);
+        request<Cfg::kADown, kRows, false>(a_[ring_.stage(use)], args.a, 0, row, k, full);
+        request<Cfg::kBDown, kCols / Cfg::kHalves, !Cfg::kOverK>(b_[ring_.stage(use)], args.b,
+                                                                 task.group, col, k, full);
       });
     });
-    if constexpr (kPaired) ring_.await_releases(use);
   }
 
   // line(i) says where the tile's line i is in the matrix. Runs of kRun lines lie together there.
-  template <bool kDown, int kRun, bool kGrouped, bool kShared, class Tile, class Line>
+  template <bool kDown, int kRun, bool kGrouped, class Tile, class Line>
   static TE_DEVICE void request(Tile& tile, const TensorMap& map, int group, Line line, int k,
                                 u64* full) {
-    constexpr int kLines = sizeof(Tile) / kPanelRowBytes / (kShared ? 2 : 1);
-    constexpr int kBox = kDown ? Tile::kPanelCols : lesser(kRun, kLines);
-    static_assert(kLines % kBox == 0);
+    constexpr int kLines = sizeof(Tile) / kPanelRowBytes, kBox = kDown ? Tile::kPanelCols : kRun;
     TE_UNROLL
-    for (int own = 0; own < kLines; own += kBox) {
-      const int i = own + (kShared ? pair_rank() * kLines : 0);
+    for (int i = 0; i < kLines; i += kBox) {
       void* const box = kDown ? tile.panel[i / kBox] : tile.panel[0] + i * Tile::kPanelCols;
       const int row = kDown ? k : line(i), col = kDown ? line(i) : k;
-      if constexpr (kGrouped && kShared) {
-        ptx::tma_load_5d_to_pair(box, &map, {0, 0, group, row, col}, full);
-      } else if constexpr (kGrouped) {
+      if constexpr (kGrouped) {
         ptx::tma_load_5d(box, &map, {0, 0, group, row, col}, full);
-      } else if constexpr (kShared) {
-        ptx::tma_load_to_pair(box, &map, row, col, full);
       } else {
         ptx::tma_load(box, &map, row, col, full);
       }
@@ -374,11 +346,10 @@ class Sm90Grouped {
   OperandTile<typename Cfg::B, kCols, Cfg::kBDown> b_[kStages];
   SinkFor<Cfg> sinks_[kConsumerWarps];
   StageScales scales_[kStages];
-  Select<kPaired, PairRing<kStages, kReader>, Ring<kStages, kReader>> ring_;
+  Ring<kStages, Cfg::kBlockScales ? Reader::kThread : Reader::kWarp> ring_;
   Signal<kStages> finished_;
   Ring<2, Reader::kThread> task_ring_;
   Task tasks_[2];
-  Relay relay_;
 };
 
 template <class Cfg>

@@ -23,7 +23,9 @@ class Ring {
 
   // A filler is a whole warp, or the producer.
   TE_DEVICE void init(int fillers, int reading_warps) {
-    init_counts(fillers, reading_warps * kArrivalsOfWarp);
+    const int readers = reading_warps * (kReader == Reader::kThread ? kWarpSize : 1);
+    for (u64& barrier : full_) ptx::mbarrier_init(&barrier, fillers);
+    for (u64& barrier : empty_) ptx::mbarrier_init(&barrier, readers);
   }
 
   TE_DEVICE void await_empty(u32 use) { await_phase(empty_[stage(use)], ~(use / kStages)); }
@@ -41,14 +43,7 @@ class Ring {
                                : arrive(empty_[stage(use)]);
   }
 
- protected:
-  static constexpr int kArrivalsOfWarp = kReader == Reader::kThread ? kWarpSize : 1;
-
-  TE_DEVICE void init_counts(int fills, int releases) {
-    for (u64& barrier : full_) ptx::mbarrier_init(&barrier, fills);
-    for (u64& barrier : empty_) ptx::mbarrier_init(&barrier, releases);
-  }
-
+ private:
   static TE_DEVICE void arrive(u64& barrier) {
     ptx::sync_warp();
     if (lane_index() == 0) ptx::mbarrier_arrive(&barrier);

@@ -38,10 +38,8 @@ class Variant(NamedTuple):
 # Named rows x columns / stages / panels of the sink. Results are compared with the first one's.
 _NARROW = {"tile_cols": 128, "stages": 6, "sink_panels": 1}
 _TALL = {"tile_rows": 192, "tile_cols": 128, "stages": 4, "sink_panels": 2, "registers": 152}
-_PAIRS = {f"pair {pair.name.lower()}": Variant({"pair": pair}) for pair in tuning.Pair}
 GEMM = {
     "current": Variant({}),
-    **_PAIRS,
     "/3/4": Variant({"stages": 3, "sink_panels": 4}),
     "/4/2": Variant({"stages": 4, "sink_panels": 2}),
     "/4/1": Variant({"stages": 4, "sink_panels": 1}),
@@ -52,7 +50,6 @@ GEMM = {
 FUSION = {
     "unfused": Variant({}, fused=False),
     "fused": Variant({}),
-    **_PAIRS,
     "/3/2": Variant({"stages": 3, "sink_panels": 2}),
     "x128/6/1": Variant(_NARROW),
     "band 8": Variant({"band": 8}),

@@ -90,7 +90,7 @@ CLUSTER_FAULTS = {
     "one_slot": "depends on the order",
     "one_barrier": "depends on the order",
     "no_send_wait": "depends on the order",
-    "unlanded_send": "cluster_send to a block that has ended",
+    "unlanded_send": "ended with this thread's TMA load or cluster_send in flight",
 }
 FAULTS = [*REVERSE_FAULTS, *TMA_FAULTS, *COPY_FAULTS, *CLUSTER_FAULTS]
 Fault = Enum("Fault", ["none", "endless_loop", *FAULTS])

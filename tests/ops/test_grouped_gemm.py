@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import te_rtc as te
-from scripts.tuning.grouped_variants import Variant
-from te_rtc.ops.grouped.tuning import Pair
 from tests.ops.arrays import VIEWS, normal
 from tests.ops.gemm_operands import BF16, E4M3, E5M2, F16, F32, assert_rounded, integers, wide
 from tests.ops.grouped_cases import (
@@ -63,21 +61,6 @@ def check(backend, case):
 @pytest.mark.parametrize("case", (LAYERS | OTHERS).values(), ids=LAYERS | OTHERS)
 def test_exact_sums(backend, case):
     check(backend, case)
-
-
-PAIRED = {
-    "rows": (Pair.ROWS, BLOCK_FORWARD.but(sizes=(130, 0, 5, 260), tail=3, other=768, n=256)),
-    "rows over k": (Pair.ROWS, WGRAD.but(sizes=(5, 0, 330), other=300, n=264)),
-    "cols": (Pair.COLS, FP8_FORWARD.but(sizes=(130, 0, 5), tail=3, other=768, n=520)),
-}
-
-
-@pytest.mark.min_capability(90)
-@pytest.mark.parametrize(("pair", "case"), PAIRED.values(), ids=PAIRED)
-def test_two_blocks_share_an_operand(kernel_backend, pair, case):
-    """Each goes round the ring, and has a tile whose partner lies outside the result."""
-    with Variant({"pair": pair}).applied():
-        check(kernel_backend, case)
 
 
 @pytest.mark.every_arch

@@ -15,7 +15,7 @@ from te_rtc.ops.gemm.plan import promote
 from te_rtc.ops.grouped import tuning
 from te_rtc.ops.grouped.factor import Factor
 from te_rtc.ops.grouped.staging import PANEL_BYTES, staged
-from te_rtc.ops.grouped.tuning import WARP_ROWS, Job, Pair, Tuning
+from te_rtc.ops.grouped.tuning import WARP_ROWS, Job, Tuning
 
 _MOST_TMA_ROWS = 1 << 31
 
@@ -45,7 +45,6 @@ class GroupedConfig:
     store: Store
     tile_rows: int
     tile_cols: int
-    pair: Pair
     stages: int
     sink_panels: int
     registers: int
@@ -124,7 +123,6 @@ def plan_grouped(
         store=store,
         tile_rows=t.tile_rows,
         tile_cols=t.tile_cols,
-        pair=t.pair,
         stages=t.stages,
         sink_panels=t.sink_panels,
         registers=t.registers,
@@ -136,14 +134,10 @@ def plan_grouped(
     tiles, schedule = _most_tiles(problem, t), _schedule_argument(problem, t, halves)
     common = a.scales_argument(), b.scales_argument(), schedule
     if hopper:
-        down, across = t.pair.value  # each block of a pair loads half of what both need
-        boxes = t.tile_rows // across, t.tile_cols // max(halves, down)
-        maps = left.tensor_map(boxes[0]), right.tensor_map(boxes[1])
+        maps = left.tensor_map(t.tile_rows), right.tensor_map(t.tile_cols // halves)
         kernel = Kernel("grouped/sm90_gemm.cu", "grouped_sm90_gemm", config)
         args: tuple[Argument, ...] = result, *maps, *common, COUNTER
-        cluster = down * across
-        grid = cluster * min(tiles, ceil_div(gpu.sms, cluster))
-        launch = Launch(kernel, grid, threads, args, shared_bytes, cluster)
+        launch = Launch(kernel, min(tiles, gpu.sms), threads, args, shared_bytes)
     else:
         kernel = Kernel("grouped/gemm.cu", "grouped_gemm", config)
         args = result, left.argument(), right.argument(), *common
@@ -180,6 +174,6 @@ def _schedule_argument(problem: Problem, t: Tuning, halves: int) -> Argument:
 def _most_tiles(problem: Problem, t: Tuning) -> int:
     """Whatever the offsets are. Over m, each group's end may cut one tile in two."""
     m, groups = problem.a.lines, problem.groups
-    down = ceil_div(m, t.tile_rows * t.pair.value[0])
-    across = ceil_div(problem.b.lines, t.tile_cols * t.pair.value[1])
+    down = ceil_div(m, t.tile_rows)
+    across = ceil_div(problem.b.lines, t.tile_cols)
     return across * (groups * down if problem.over_k else min(down + groups, m))

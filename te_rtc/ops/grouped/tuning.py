@@ -32,14 +32,6 @@ class Job:
     activates: bool  # whether the epilogue is cuda_src/grouped/activation_sink.cuh
 
 
-class Pair(Enum):
-    """The axis along which two blocks take neighbouring tiles, and share the other operand."""
-
-    NONE = 1, 1
-    ROWS = 2, 1
-    COLS = 1, 2
-
-
 @dataclass(frozen=True)
 class Tuning:
     tile_rows: int
@@ -48,7 +40,6 @@ class Tuning:
     sink_panels: int  # of each warp, through which its results leave
     registers: int  # of each thread that multiplies
     band: int = 16  # as in cuda_src/grouped/scheduler.cuh
-    pair: Pair = Pair.NONE  # on Hopper
 
 
 class Fusion(Enum):

@@ -231,11 +231,6 @@ void wake(Waiters& waiters) {
 int cluster_arrivals() { return threads[this_thread].cluster_arrivals; }
 int cluster_waits() { return threads[this_thread].cluster_waits; }
 
-bool has_ended(int block) {
-  const Thread* const first = threads + block * launch->threads;
-  return std::all_of(first, first + launch->threads, [](auto& t) { return t.where == kExited; });
-}
-
 }  // namespace emulator
 
 namespace te::ptx {

@@ -86,9 +86,6 @@ void suspend(const char* where);
 int cluster_arrivals();
 int cluster_waits();
 
-// Whether all of a block's threads have exited.
-bool has_ended(int block);
-
 // ---- warp.cpp
 
 // Waits for the whole warp. The last lane to come calls `work`, with what each lane has brought.
@@ -129,10 +126,6 @@ void publish(const void* pointer, i64 bytes);
 // Poisons the target. `land` writes it as late as it can: when the barrier lacks only bytes, and
 // a thread waits there.
 void deliver(void* target, i64 bytes, const u64* barrier, std::function<void()> land);
-
-// The same mbarrier in the cluster's block `rank`. Fails unless this thread may use it already,
-// and that block is still there. `what` is the instruction.
-u64* barrier_in(u32 rank, u64* barrier, const char* what);
 
 // ---- Before and after each cluster
 

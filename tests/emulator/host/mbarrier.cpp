@@ -76,16 +76,6 @@ void deliver(void* target, i64 bytes, const u64* word, std::function<void()> lan
   if (barrier.missing_arrivals == 0) wake(barrier.waiters);
 }
 
-u64* barrier_in(u32 rank, u64* word, const char* what) {
-  if (rank >= launch->cluster) fail("a cluster of %lld has no block %u", launch->cluster, rank);
-  word = in_block(rank, word, "an mbarrier");
-  if (cluster_waits() == 0 || cluster_waits() < barrier_at(word).cluster_phase) {
-    fail("%s before the cluster barrier that follows the mbarrier's initialization", what);
-  }
-  if (has_ended(rank)) fail("%s to a block that has ended", what);
-  return word;
-}
-
 }  // namespace emulator
 
 namespace te::ptx {
@@ -127,13 +117,13 @@ bool mbarrier_try_wait(u64* word, u32 parity) {
 }
 
 void cluster_send(float* slot, u64* word, u32 rank, float value) {
-  word = barrier_in(rank, word, "cluster_send");
+  if (rank >= launch->cluster) fail("a cluster of %lld has no block %u", launch->cluster, rank);
   slot = in_block(rank, slot, "a slot");
+  word = in_block(rank, word, "an mbarrier");
+  if (cluster_waits() == 0 || cluster_waits() < barrier_at(word).cluster_phase) {
+    fail("cluster_send before the cluster barrier that follows the mbarrier's initialization");
+  }
   deliver(slot, sizeof(value), word, [=] { *slot = value; });
-}
-
-void cluster_mbarrier_arrive(u64* word, u32 rank) {
-  mbarrier_arrive(barrier_in(rank, word, "cluster_mbarrier_arrive"));
 }
 
 }  // namespace te::ptx

@@ -124,18 +124,6 @@ void start_load(const Transfer& load, u64* word) {
   require_fenced(word, sizeof(*word), "the mbarrier");
 }
 
-// As if each block had asked for the box itself.
-void start_pair_load(const TensorMap* map, int axes, const Point& at, void* box, u64* word) {
-  const int own = this_block;
-  const u32 offset = ptx::shared_address(box);
-  for (int block : {0, 1}) {
-    u64* const barrier = barrier_in(block, word, "a multicast");
-    this_block = block;
-    start_load(begin_box(map, axes, at, launch->shared[block] + offset), barrier);
-    this_block = own;
-  }
-}
-
 void start_store(const Transfer& store, bool adds) {
   stores[this_thread].all.push_back({store, adds, {store.box, store.box + store.bytes()}});
 }
@@ -167,14 +155,6 @@ void tma_load(void* box, const TensorMap* map, int row, int col, u64* word) {
 
 void tma_load_5d(void* box, const TensorMap* map, const int (&at)[5], u64* word) {
   start_load(begin_box(map, 5, {at[0], at[1], at[2], at[3], at[4]}, box), word);
-}
-
-void tma_load_to_pair(void* box, const TensorMap* map, int row, int col, u64* word) {
-  start_pair_load(map, 2, {0, 0, 0, row, col}, box, word);
-}
-
-void tma_load_5d_to_pair(void* box, const TensorMap* map, const int (&at)[5], u64* word) {
-  start_pair_load(map, 5, {at[0], at[1], at[2], at[3], at[4]}, box, word);
 }
 
 void tma_load_run(void* to, const void* from, u32 bytes, u64* word) {

@@ -146,8 +146,6 @@ bool mbarrier_try_wait(u64* barrier, u32 parity);
 #if TE_HAS_CLUSTERS
 // mapa.shared::cluster.u32 st.async.shared::cluster.mbarrier::complete_tx::bytes.f32
 void cluster_send(float* slot, u64* barrier, u32 rank, float value);
-// mapa.shared::cluster.u32 mbarrier.arrive.shared::cluster.b64
-void cluster_mbarrier_arrive(u64* barrier, u32 rank);
 #endif
 
 // ---- In tma.cpp
@@ -171,13 +169,6 @@ void tma_store_commit();
 void tma_store_await_read();
 // cp.async.bulk.wait_group
 void tma_store_await();
-#endif
-
-#if TE_HAS_CLUSTERS
-// cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes .multicast::cluster
-void tma_load_to_pair(void* box, const TensorMap* map, int row, int col, u64* barrier);
-// cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes .multicast::cluster
-void tma_load_5d_to_pair(void* box, const TensorMap* map, const int (&at)[5], u64* barrier);
 #endif
 
 }  // namespace te::ptx
