@@ -273,6 +273,9 @@ SAMPLES = {
     "grouped blocks wgrad": grouped_cases.BLOCK_WGRAD.run,
     "grouped swiglu": grouped_cases.Activated(grouped_cases.BLOCK_FORWARD, te.Block()).run,
     "grouped swiglu backward": grouped_cases.Activated(
+        grouped_cases.BLOCK_FORWARD, te.Block(), backward=True
+    ).run,
+    "grouped swiglu backward, one scale": grouped_cases.Activated(
         grouped_cases.FP8_FORWARD.but(n=384), te.Current(layout="both"), backward=True
     ).run,
     "grouped wild offsets": lambda put: te.grouped_gemm(

@@ -18,8 +18,8 @@
 
 namespace te {
 
-// What becomes of the values: only their amax, 16 bits, or FP8 with a scale for each 1 x 128 block.
-enum class Emit { kAmax, kPlain, kBlocks };
+// What becomes of the values: 16 bits, or FP8 with a scale for each 1 x 128 block.
+enum class Emit { kPlain, kBlocks };
 
 template <class Cfg>
 class ActivationSink {
@@ -44,12 +44,11 @@ class ActivationSink {
  public:
   // All are dense. The schedule's n is the width of a half, and a multiple of 128.
   struct Args {
-    T* sums;         // if Cfg::kKeepsSums
-    const T* x;      // backward
-    Output* values;  // unless Emit::kAmax
+    T* sums;     // if Cfg::kKeepsSums
+    const T* x;  // backward
+    Output* values;
     ScaleGrid scales;
     ScaleOptions scale_options;
-    int* amax;             // which is raised
     float* dots;           // if Cfg::kDots, [n / 128, m]: each block's sum of dy F(a) G(b)
     const float* weights;  // null stands for ones
     ActivationOptions activation;
@@ -88,7 +87,6 @@ class ActivationSink {
     Halves next = read_x(args, shape, place(0));
     Line lines[Cfg::kTileCols / kScaleBlock][2];
     round(lines, sums);
-    float amax = 0;
     TE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Line& own = lines[step / 2][step % 2];
@@ -102,11 +100,7 @@ class ActivationSink {
                               [&](int v) { return line.vector[v]; });
         }
       }
-      amax = fmaxf(amax, activate(args, shape, place(step), x, own, weights[step % 2]));
-    }
-    if constexpr (Cfg::kEmit == Emit::kAmax) {
-      const u32 bits = ptx::warp_max(bit_cast<u32>(amax));
-      if (lane_index() == 0) ptx::atomic_max(args.amax, bits);
+      activate(args, shape, place(step), x, own, weights[step % 2]);
     }
   }
 
@@ -163,9 +157,8 @@ class ActivationSink {
     }
   }
 
-  // Gives the lane's amax, under Emit::kAmax.
-  static TE_DEVICE float activate(const Args& args, const Schedule& shape, Place place,
-                                  const Halves& x, const Line& dy, float weight) {
+  static TE_DEVICE void activate(const Args& args, const Schedule& shape, Place place,
+                                 const Halves& x, const Line& dy, float weight) {
     const Transform transform{{args.activation}};
     const typename Cfg::Function function{{args.activation}};
     Line held[kParts];
@@ -200,11 +193,10 @@ class ActivationSink {
     for (int part = 0; part < kParts; ++part) {
       if constexpr (Cfg::kEmit == Emit::kBlocks) {
         cast(args, shape, place, part, held[part], across_quad(amax[part], Max()));
-      } else if constexpr (Cfg::kEmit == Emit::kPlain) {
+      } else {
         store<kParts>(args.values, shape, place, part, [&](int v) { return held[part].vector[v]; });
       }
     }
-    return place.inside ? fmaxf(amax[0], amax[kParts - 1]) : 0;
   }
 
   // As in the tile kernel, a block is scaled from values that were rounded to T. Rounding keeps

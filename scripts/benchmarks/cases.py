@@ -17,6 +17,7 @@ PEER_TITLES = {
     "torch": "PyTorch",
     "bf16": "BF16",
     "scaled": "PyTorch FP8",
+    "scaled_fast": "PyTorch FP8, fast sums",
     "first": "First algorithm",
     "flash": "Flash",
     "baseline": "Baseline",
@@ -159,7 +160,7 @@ FAMILIES = {
     # Groups x rows in each x n x k.
     "grouped": Family(
         {gemm + sizes: 0 for gemm in ("fwd", "dgrad", "wgrad") for sizes in ("", "_skewed")},
-        ("bf16", "scaled"),
+        ("bf16", "scaled", "scaled_fast"),
         ("128x512x1536x2048", "128x512x2048x768", FEW_GROUPS),
         fixed=True,
     ),

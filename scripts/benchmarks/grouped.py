@@ -46,13 +46,13 @@ def calls(task: Task) -> dict[str, Call]:
     else:
         row_scales, one_b = (ones(m), ones(b.shape[:2])), b8[0]
     qa, qb, one_qb = (te.Quantized(x, ones(1)) for x in (a8, b8, one_b))
+    scaled = partial(torch._scaled_grouped_mm, a8, b8.mT, *row_scales, offsets, out_dtype=BF16)
     return {
         OURS: partial(te.grouped_gemm, qa, qb, offsets, trans_b=True, dtype="bfloat16"),
         DENSE: partial(te.gemm, qa, one_qb, trans_b=True, dtype="bfloat16", split_accumulator=True),
         "bf16": partial(torch._grouped_mm, a, b.mT, offsets),
-        "scaled": partial(
-            torch._scaled_grouped_mm, a8, b8.mT, *row_scales, offsets, out_dtype=BF16
-        ),
+        "scaled": scaled,
+        "scaled_fast": partial(scaled, use_fast_accum=True),
     }
 
 

@@ -230,9 +230,10 @@ def verdicts(rows: list[Row]) -> Iterator[Verdict]:
     yield from judge("model_ops: adamw, host cost over PyTorch's", host, _cost("torch"), "under", 1)
     yield from judge("gemm: least speed-up", select(["gemm"]), speedup, "at least", 0.98)
     grouped = select(["grouped"])
-    what = "grouped: least speed-up over PyTorch FP8"
-    yield from judge(what, grouped, _over("scaled"), "at least", 1)
-    for peer, limit in ("scaled", 1.15), ("bf16", 1.55):
+    for peer in "scaled", "scaled_fast":
+        what = f"grouped: least speed-up over {PEER_TITLES[peer]}"
+        yield from judge(what, grouped, _over(peer), "at least", 1)
+    for peer, limit in ("scaled", 1.15), ("scaled_fast", 1.15), ("bf16", 1.55):
         what = f"grouped: mean speed-up over {PEER_TITLES[peer]}"
         yield from judge(what, grouped, _over(peer), "at least", limit, mean=True)
     few = select(["grouped"], shapes=[FEW_GROUPS])

@@ -72,7 +72,7 @@ def _peer(task: Task, arguments: dict[str, Any]) -> dict[str, Callable[[], Any]]
     groups, m, n = len(offsets), len(a), b.shape[-1]
     shapes = ((groups * m,), (groups * n,)) if task.case == "wgrad" else ((m,), (groups, n))
     scales = (torch.ones(shape, device=a.device) for shape in shapes)
-    options = {"offs": offsets, "out_dtype": torch.bfloat16}
+    options = {"offs": offsets, "out_dtype": torch.bfloat16, "use_fast_accum": True}
     return {"torch": partial(torch._scaled_grouped_mm, a, b, *scales, **options)}
 
 

@@ -111,7 +111,7 @@ def tasks() -> list[Task]:
     return plain + [
         Task(case, shape, scaling)
         for shapes in (EXPERT_SHAPES, DENSE_SHAPES)
-        for scaling in (*SCALINGS, FROZEN)
+        for scaling in ("block", "bf16", FROZEN)  # one scale has no epilogue
         for case in ACTIVATED
         for shape in shapes
     ]

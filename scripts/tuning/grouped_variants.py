@@ -36,13 +36,14 @@ class Variant(NamedTuple):
 
 
 # Named rows x columns / stages / panels of the sink. Results are compared with the first one's.
-_NARROW = {"tile_cols": 128, "stages": 6, "sink_panels": 1}
+_WIDE = {"tile_rows": 128, "tile_cols": 256, "registers": 232}
+_NARROW = _WIDE | {"tile_cols": 128, "stages": 6, "sink_panels": 1}
 _TALL = {"tile_rows": 192, "tile_cols": 128, "stages": 4, "sink_panels": 2, "registers": 152}
 GEMM = {
     "current": Variant({}),
-    "/3/4": Variant({"stages": 3, "sink_panels": 4}),
-    "/4/2": Variant({"stages": 4, "sink_panels": 2}),
-    "/4/1": Variant({"stages": 4, "sink_panels": 1}),
+    "/3/4": Variant(_WIDE | {"stages": 3, "sink_panels": 4}),
+    "/4/2": Variant(_WIDE | {"stages": 4, "sink_panels": 2}),
+    "/4/1": Variant(_WIDE | {"stages": 4, "sink_panels": 1}),
     "x128/5/2": Variant(_NARROW | {"stages": 5, "sink_panels": 2}),
     "192x128": Variant(_TALL),
     **{f"band {band}": Variant({"band": band}) for band in (4, 8, 32)},

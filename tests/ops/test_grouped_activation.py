@@ -24,8 +24,7 @@ CURRENT, BOTH = te.Current(layout="both"), te.Block(layout="both")
 PADDED = te.Block(dtype="e5m2", scales="padded", power_of_two=False)
 
 FUSED = {
-    "amax": Activated(ONE.but(n=512), CURRENT),
-    "amax, backward": Activated(ONE.but(n=384, trans_b=False), CURRENT, backward=True),
+    "no cast, backward": Activated(ONE.but(n=384, trans_b=False), None, backward=True),
     "blocks, with x not kept": Activated(BLOCK.but(n=512), PADDED, extra=False),
     "blocks, backward": Activated(BLOCK.but(n=128), PADDED, "geglu", backward=True, extra=False),
     "both copies, backward": Activated(BLOCK, BOTH, backward=True),
@@ -38,6 +37,8 @@ FUSED = {
     ),
 }
 NEVER_FUSED = {
+    "one scale": Activated(ONE.but(n=512), CURRENT),
+    "one scale, backward": Activated(ONE.but(n=384, trans_b=False), CURRENT, backward=True),
     "no gate, an odd width": Activated(ONE.but(n=21, dtype=F32), None, "gelu", backward=True),
     "no rows": Activated(ONE.but(n=256, sizes=(0, 0), tail=0), CURRENT, backward=True),
 }
@@ -87,10 +88,9 @@ def test_the_epilogue_changes_no_bit(hopper, case):
 
 
 @pytest.mark.min_capability(90)
-@pytest.mark.parametrize("name", ["amax, backward", "blocks, backward"])
 @pytest.mark.parametrize("value", [np.inf, np.nan])
-def test_nor_with_a_value_that_is_not_finite(hopper, name, value):
-    case = FUSED[name]._replace(how=FUSED[name].how._keeping_nonfinite())
+def test_nor_with_a_value_that_is_not_finite(hopper, value):
+    case = FUSED["blocks, backward"]._replace(how=PADDED._keeping_nonfinite())
     arguments = case.made()
     arguments["x"][4, -1] = value
     fused, apart = (results(hopper, case, arguments, fused) for fused in (True, False))
@@ -99,11 +99,7 @@ def test_nor_with_a_value_that_is_not_finite(hopper, name, value):
 
 
 @pytest.mark.one_arch
-@pytest.mark.parametrize(
-    "case",
-    [FUSED["amax"], FUSED["amax, backward"], *NEVER_FUSED.values()],
-    ids=["forward", "backward", *NEVER_FUSED],
-)
+@pytest.mark.parametrize("case", NEVER_FUSED.values(), ids=NEVER_FUSED)
 def test_against_the_public_functions(backend, case):
     arguments = case.made()
     sums = case.gemm.run(lambda x: x, [arguments[name] for name in ("a", "b", "offsets")])
@@ -131,7 +127,7 @@ def test_no_offsets_are_one_group(backend):
 
 @pytest.mark.parametrize(
     ("name", "fused", "apart"),
-    [("amax", 2, 3), ("blocks, with x not kept", 1, 2), ("blocks, backward", 1, 2)],
+    [("blocks, with x not kept", 1, 2), ("blocks, backward", 1, 2)],
 )
 def test_the_epilogue_saves_a_launch(name, fused, apart):
     assert [len(launches(FUSED[name], each)) for each in (True, False)] == [fused, apart]
@@ -155,6 +151,6 @@ def test_the_largest_epilogue_spills_nothing_and_keeps_the_matmuls_asynchronous(
     ],
 )
 def test_bad_input(change, words):
-    case = FUSED["amax, backward"]
+    case = NEVER_FUSED["one scale, backward"]
     with pytest.raises((TypeError, ValueError), match=words):
         case.run(lambda x: x, case.made() | change)

@@ -12,7 +12,7 @@ SMALL = [
     Task("wgrad", "2x16x128x128", "block"),
     Task("swiglu", "1x16x256x128", "frozen"),
     Task("dswiglu", "1x16x256x128", "bf16"),
-    Task("dswiglu", "2x16x256x128", "tensor"),
+    Task("dswiglu", "2x16x256x128", "block"),
 ]
 
 
@@ -37,10 +37,10 @@ def ready(task):
 def test_a_run_ends_with_each_variants_mean(replayed, capsys):
     assert grouped.run(map(ready, SMALL))
     assert capsys.readouterr().out.splitlines()[-4:] == [
-        "wgrad block: pair none 2.00",
+        "wgrad block: /3/4 2.00",
         "dense swiglu frozen: cuBLASLt 4.00, fused 2.00",
         "dense dswiglu bf16: cuBLASLt 4.00, fused 2.00",
-        "dswiglu tensor: fused 2.00",
+        "dswiglu block: fused 2.00",
     ]
 
 
@@ -66,4 +66,4 @@ def test_each_activation_is_timed_fused_and_not_and_few_kernels_serve_all_tasks(
         if task.case.endswith("swiglu"):
             fused = [plans[name].kernels[0].config.activates for name in ("unfused", "fused")]
             assert fused == [False, True], task
-    assert len(kernels) < 140
+    assert len(kernels) < 100

@@ -117,16 +117,14 @@ class GroupedActivation(Operator[ActivatedArgs, ActivatedResults]):
         sums = out.sums or Buffer.named("grouped.sums", self.gemm.outputs(args.gemm).d)
         rows = Rows(sums, _dense(stage, args.x), _dense(stage, args.weights))
         plan_gemm = partial(plan_grouped, gpu, problem, sums, self.gemm.split_accumulator)
-        scratch = Plan(scratch={} if out.sums else {sums.name: sums})
 
         fusion = fusion_for(gpu, problem, activation, rows)
         if fusion and tuning.fuses(fusion, backward=args.x is not None):
-            keeps = self.keeps_sums or fusion is tuning.Fusion.AMAX
             plan = plan_fused(
-                gpu, plan_gemm, fusion, activation, rows, keeps, out.values, out.dweights
+                gpu, plan_gemm, fusion, activation, rows, self.keeps_sums, out.values, out.dweights
             )
-            return stage.plan + (scratch + plan if keeps else plan)
-        plan = stage.plan + scratch + plan_gemm()
+            return stage.plan + plan
+        plan = stage.plan + Plan(scratch={} if out.sums else {sums.name: sums}) + plan_gemm()
         if out.dweights:
             plan += activation.plan_dots(gpu, rows, out.dweights, out.values)
         return plan + activation.plan(gpu, rows, out.values, self.dweights and activation.measures)

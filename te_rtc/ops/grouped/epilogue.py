@@ -25,7 +25,6 @@ from te_rtc.ops.tile import Values
 class Emit(Enum):
     """As in cuda_src/grouped/activation_sink.cuh."""
 
-    AMAX = auto()
     PLAIN = auto()
     BLOCKS = auto()
 
@@ -59,9 +58,7 @@ def fusion_for(
         return None
     if fmt is None:
         return Fusion.PLAIN
-    if activation.measures:
-        return Fusion.AMAX
-    if fmt.policy is not Scaling.BLOCK:
+    if fmt.policy is not Scaling.BLOCK:  # an epilogue that only measured the amax was slower
         return None
     # A tile starts where its group does, so it holds no whole block of a column.
     in_rows = fmt.block == (1, SCALE_BLOCK) and not fmt.colwise
@@ -81,13 +78,10 @@ def plan_fused(
     (sums, x, weights), fmt = rows, activation.format
     sinks, before, after = activation.sinks(sums, x), Plan(), Plan()
     emit, values, grid = Emit.PLAIN, out.data, None
-    if fusion is Fusion.AMAX:
-        emit, values = Emit.AMAX, None
-        before, after = _cleared(out.amax), activation.plan(gpu, rows, out, measured=True)
-    elif fusion is Fusion.BLOCKS:
+    if fusion is Fusion.BLOCKS:
         emit, grid = Emit.BLOCKS, sinks.job(Values(()), NO_CAST_ARGS, out).rowwise_scales
-        if grid and grid.shape[0] > sums.shape[0]:
-            before = _cleared(out.scale_inv)  # for its padding
+        if grid and out.scale_inv and grid.shape[0] > sums.shape[0]:  # clears its padding
+            before = Plan((Zero(out.scale_inv.pointer, out.scale_inv.nbytes),))
     elif fusion is Fusion.BEFORE_CAST:
         # Blocks are scaled from values rounded to 16 bits, so a stop in memory changes no byte.
         values = Buffer(sinks.shape, sums.dtype, name="grouped.values")
@@ -111,14 +105,8 @@ def plan_fused(
         *map(pointer_to, (sums if keeps_sums else None, x, values)),
         grid_argument(grid),
         options_argument(fmt),
-        pointer_to(out.amax),
         PARTIAL_SUMS if dots else None,
         pointer_to(weights),
         activation.argument,
     )
     return before + plan_gemm(Epilogue(1 if x else 2, configured, argument)) + after
-
-
-def _cleared(x: Buffer | None) -> Plan:
-    assert x is not None
-    return Plan((Zero(x.pointer, x.nbytes),))

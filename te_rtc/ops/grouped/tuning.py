@@ -1,6 +1,7 @@
 """Picks the tiles: a pure function of the GPU, the types and the weights' shape, not of the tokens.
 
-The choices come from counting bytes and registers. scripts/tuning/grouped.py times the others.
+The choices for FP8 with one scale come from scripts/tuning/grouped.py on an H200, and the others
+from counting bytes and registers.
 """
 
 from collections.abc import Iterator
@@ -47,13 +48,12 @@ class Fusion(Enum):
 
     PLAIN = auto()  # stores them, as there is no cast
     BLOCKS = auto()  # casts them
-    AMAX = auto()  # measures them, and the tile kernel makes them again for the cast
     BEFORE_CAST = auto()  # stores them for the tile kernel to cast
 
 
 def fuses(fusion: Fusion, backward: bool) -> bool:
     """Wherever that moves fewer bytes, which docs/experts.md counts."""
-    return fusion is not Fusion.AMAX and (backward or fusion is not Fusion.BEFORE_CAST)
+    return backward or fusion is not Fusion.BEFORE_CAST
 
 
 def threads(job: Job, t: Tuning) -> int:
@@ -86,7 +86,8 @@ def _sm90(job: Job) -> Iterator[Tuning]:
         yield Tuning(128, 256, stages=4, sink_panels=1, registers=232)
     if job.n <= 128:
         yield Tuning(128, 128, stages=5, sink_panels=2, registers=232)
-    if job.promotes:  # while one consumer adds its sums, two others keep the tensor cores busy
+    if job.promotes and not job.block_scales:
+        # While one consumer adds its sums, two others keep the tensor cores busy.
         yield Tuning(192, 128, stages=4, sink_panels=2, registers=152)
     if job.k is not None and job.k * job.element.size > _FEW_STAGES * PANEL_BYTES:
         yield Tuning(128, 256, stages=4, sink_panels=2, registers=232)
