@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from scripts.benchmarks.cases import LARGEST, LAYER, LLAMA, PEER_TITLES, STEP_TITLES, Task, select
+from scripts.benchmarks.cases import LARGEST, PEER_TITLES, STEP_TITLES, Task, select
 from scripts.benchmarks.record import Row, absent_peers, fastest_peer, speedup, task_of
 
 _OURS, _THEIRS = "#2f7d32", "#8a8f98"
@@ -13,8 +13,8 @@ _FASTEST = "the fastest peer"
 
 # What the README shows: a title, its peer, and the rows whose speed-ups it is the mean of.
 HEADLINES = (
-    ("Transformer layer", "BF16, torch.compile", [Task("training", "layer_delayed", LAYER)]),
-    ("Llama 1.1B, converted", "BF16, eager", [Task("training", "llama_current", LLAMA)]),
+    ("Trainer, varying lengths", "BF16, eager", select(["trainer"], ["varying_lengths"])),
+    ("Linear, 1024 tokens", "BF16, eager", [Task("training", "linear_current", "1024x4096x4096")]),
     ("Attention, forward", _FASTEST, select(["attention"], ["fwd", "fwd_causal"])),
     ("Attention, backward", _FASTEST, select(["attention"], ["bwd", "bwd_causal"])),
     ("Casts", _FASTEST, select(["cast"])),

@@ -1,5 +1,6 @@
 """Rows of the record as tables, for the terminal and for docs/performance.md."""
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
@@ -10,14 +11,6 @@ from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES
 from scripts.benchmarks.record import OURS, Row, speedup, task_of
 
 UNMEASURED = "Not measured yet."
-# What the README says under its chart.
-STEPS_CHARTED = """\
-The first rows are [whole training steps](docs/performance.md#whole-steps) at batch x tokens, after
-`convert` and with te_rtc's AdamW. Each is set against the fastest of eager PyTorch, torch.compile,
-Liger and torchao."""
-STEPS_UNMEASURED = """\
-[Whole training steps](docs/performance.md#whole-steps), with the optimizer and against
-torch.compile, Liger and torchao, have not been measured yet."""
 
 
 def _peer_cell(peer: str, unit: float = 1) -> Callable[[Row], str]:
@@ -146,6 +139,26 @@ def break_even(rows: list[Row]) -> str:
     return marked.table(("Case", "Faster than BF16", "No faster"), lines) if lines else UNMEASURED
 
 
+def headline(rows: list[Row]) -> str:
+    """The README's sentence on whole training steps, from the rows on which every peer ran."""
+    steps = [r for r in rows if task_of(r).is_training_step and not record.absent_peers(r)]
+    steps = [row for row in steps if "eager" in row["peers"]]
+    if not steps:
+        return UNMEASURED
+
+    def span(gains: list[float]) -> str:
+        return f"{min(gains):.2f} to {max(gains):.2f}"
+
+    best = span([min(row["peers"].values()) / row["us"] for row in steps])
+    eager = span([row["peers"]["eager"] / row["us"] for row in steps])
+    return textwrap.fill(
+        f"With te_rtc's AdamW, a whole training step on an {steps[0]['gpu']} is then **{best} "
+        "times as fast as the best of torch.compile, torchao and Liger**, and "
+        f"{eager} times as fast as eager BF16.",
+        width=100,
+    )
+
+
 def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     """What the files that come from docs/benchmarks.json should hold."""
     rows, page = record.read(docs / "benchmarks.json"), docs / "performance.md"
@@ -158,6 +171,5 @@ def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     files = {docs / "performance.svg": charts.copy_rates(charted)} if charted else {}
     files[docs / "speed.svg"] = charts.speedups(rows)
     readme = docs.parent / "README.md"
-    caption = STEPS_CHARTED if any(task_of(r).is_training_step for r in rows) else STEPS_UNMEASURED
-    files[readme] = marked.filled(readme, {"step": caption})
+    files[readme] = marked.filled(readme, {"step": headline(rows)})
     return files | {page: marked.filled(page, parts)}

@@ -143,12 +143,12 @@ def test_the_readme_shows_the_steps_once_the_record_has_them(tmp_path):
     readme = shutil.copy(marked.DOCS.parent / "README.md", tmp_path / "README.md")
     others = [row for row in record.read(docs / "benchmarks.json") if row["family"] != "step"]
     record.write(docs / "benchmarks.json", others)
-    assert report.STEPS_UNMEASURED in report.generated(docs)[readme]
+    assert report.UNMEASURED in report.generated(docs)[readme]
     rows = rows_without()
     rows[-2]["us"] = 2800
     record.write(docs / "benchmarks.json", rows + others)
     files = report.generated(docs)
-    assert report.STEPS_CHARTED in files[readme]
+    assert "**0.50 to 1.60 times" in " ".join(files[readme].split())
     for words in "ViT-L, 128x197", "0.50 te_rtc", "1.40 te_rtc", "1.00 torchao":
         assert f">{words}<" in files[docs / "speed.svg"]
 

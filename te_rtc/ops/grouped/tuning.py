@@ -16,6 +16,7 @@ from te_rtc.ops.grouped.staging import PANEL_BYTES
 WARP_ROWS = 16
 _SINK_PANEL_BYTES = WARP_ROWS * PANEL_BYTES
 _SMALL_MEMBERS = 512  # bytes of shared memory
+_WIDE = 4096  # columns of a weight's gradient, from which wider tiles are faster
 _FEW_STAGES = 8  # of k, up to which the epilogue counts for more than one more stage in flight
 
 
@@ -86,6 +87,8 @@ def _sm90(job: Job) -> Iterator[Tuning]:
         yield Tuning(128, 256, stages=4, sink_panels=1, registers=232)
     if job.n <= 128:
         yield Tuning(128, 128, stages=5, sink_panels=2, registers=232)
+    if job.k is None and job.n >= _WIDE and job.promotes and not job.block_scales:
+        yield Tuning(128, 256, stages=4, sink_panels=2, registers=232)
     if job.promotes and not job.block_scales:
         # While one consumer adds its sums, two others keep the tensor cores busy.
         yield Tuning(192, 128, stages=4, sink_panels=2, registers=152)
