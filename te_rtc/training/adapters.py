@@ -52,8 +52,10 @@ class LowRank:
         if any(rates := [each.dropout for each in adapters]):
             self._runs = list(map(_Run, self._starts, ranks, rates))
 
-        downs, places = [each.down for each in adapters], list(map(Place, self._starts))
-        self._down = assemble(_alike(downs), places, (total, x.shape[-1]), x.dtype)
+        downs, shape = _alike([each.down for each in adapters]), (total, x.shape[-1])
+        self._down = downs[0]
+        if (self._down.shape, self._down.dtype) != (shape, x.dtype):
+            self._down = assemble(downs, list(map(Place, self._starts)), shape, x.dtype)
         places = [Place(a.first, at, a.scale) for a, at in zip(adapters, self._starts, strict=True)]
         self._up = assemble(_alike([a.up for a in adapters]), places, (outputs, total), x.dtype)
 
@@ -100,11 +102,20 @@ class LowRank:
         return dropout(x, run.dropout, self._rng_state, site=run.start) if run.dropout else x
 
     def _share_out_ups(self, whole: Array) -> None:
-        for (_, up, scale, first, _), start in zip(self._adapters, self._starts, strict=True):
-            if up.needs_grad:
-                rows, rank = shape = up.array.shape
-                block = whole.narrow(0, first, rows).narrow(1, start, rank)
-                up.add_grad(assemble([block], [Place(factor=scale)], shape, up.dtype))
+        """One launch stacks the diagonal's blocks of one rank and dtype. Each gets its rows."""
+        alike: dict[tuple[int, DType], list[tuple[Adapter, Array]]] = {}
+        for each, start in zip(self._adapters, self._starts, strict=True):
+            if each.up.needs_grad:
+                rows, rank = each.up.array.shape
+                block = whole.narrow(0, each.first, rows).narrow(1, start, rank)
+                alike.setdefault((rank, each.up.dtype), []).append((each, block))
+        for (rank, dtype), pairs in alike.items():
+            adapters, blocks = zip(*pairs, strict=True)
+            *tops, total = accumulate((block.shape[0] for block in blocks), initial=0)
+            places = [Place(top, 0, each.scale) for each, top in zip(adapters, tops, strict=True)]
+            stacked = assemble(blocks, places, (total, rank), dtype)
+            for (each, block), top in zip(pairs, tops, strict=True):
+                each.up.add_grad(stacked.narrow(0, top, block.shape[0]))
 
     def _share_out_downs(self, dhidden: Array, x: Array, run: _Run) -> None:
         offsets = (start - run.start for start in self._starts)

@@ -95,13 +95,14 @@ def chain(
     x: Value, layer: Dense, dtype: DType, last_dtype: DType, residual: Value | None = None
 ) -> tuple[Value, Value]:
     """Returns y in `last_dtype`, and the norm's input. The linears must already have scales."""
-    summed, last = x, layer.linears[-1]
+    summed, first, last = x, layer.linears[0], layer.linears[-1]
     if layer.norm:
-        require_features(x, layer.linears[0])
-        x, summed = normalized(x, *layer.norm, residual, dtype, layer.linears[0].input_quantizer())
+        require_features(x, first)
+        how = first.fused(first.input_quantizer())
+        x, summed = normalized(x, *layer.norm, residual, dtype, how)
     if layer.activation:
-        hidden = linear(x, layer.linears[0], dtype)
-        x = activated(hidden, layer.activation, last.input_quantizer(), keep_nan=True)
+        hidden = linear(x, first, dtype)
+        x = activated(hidden, layer.activation, last.fused(last.input_quantizer()), keep_nan=True)
     # With no recipe, the result's type is also that of the GEMM's operands.
     y = linear(x, last, last_dtype if last.recipe else dtype)
     return converted(y, last_dtype), summed

@@ -1,11 +1,12 @@
 """The rule of a linear layer: three GEMMs, each operand cast once, in the layouts they read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
 from te_rtc.core.dtypes import DType
-from te_rtc.core.formats import format_of
+from te_rtc.core.formats import Current, Unscaled, format_of
 from te_rtc.core.quantizers import Array, Layout, Quantized, Quantizer
 from te_rtc.core.spec import Shape
 from te_rtc.interop.autodiff import CastGradient, GradCast, Value, array_of, backward_of, computed
@@ -18,6 +19,8 @@ from te_rtc.ops.glue import column_sums, common_dtype, joined
 from te_rtc.training.adapters import Adapter, LowRank
 from te_rtc.training.frozen import Frozen, column_slices, is_ready
 from te_rtc.training.recipes import Recipe, Role
+
+_WITH_AMAX = Unscaled()._keeping_nonfinite()
 
 
 class Scale(NamedTuple):
@@ -91,17 +94,23 @@ class Linear(NamedTuple):
         saves = self.trains and not self.recasts_input
         return self._quantizer("input", _layout(True, saves), self.input_scale)
 
-    def input_quantizer_again(
-        self, amax: Array | None, layout: Layout = "colwise"
-    ) -> Quantizer | None:
+    def input_quantizer_again(self, amax: Array | None) -> Quantizer | None:
         """For casting the input again under `recasts_input`. It records no amax a second time."""
         scale = self.input_scale and self.input_scale._replace(peak=None)
-        how = self._quantizer("input", layout, scale)
+        how = self._quantizer("input", "colwise", scale)
         return how and how._knowing(amax)
 
     def gradient_quantizer(self, passes_back: bool) -> Quantizer | None:
         layout = _layout(passes_back or bool(self.adapters), self.trains)
         return self._quantizer("gradient", layout, self.gradient_scale)
+
+    def fused(self, how: Quantizer | None) -> Quantizer | None:
+        """What to ask of the kernel that computes an input or a gradient, which `how` is to cast.
+
+        Current scaling takes two passes over the values anyway. If adapters read them, the first
+        pass also stores them, so that they are neither computed twice nor dequantized.
+        """
+        return _WITH_AMAX if self.adapters and isinstance(how, Current) else how
 
     def _quantizer(self, role: Role, layout: Layout, scale: Scale | None) -> Quantizer | None:
         arrays = (scale.value.array, scale.peak) if scale else ()
@@ -148,7 +157,7 @@ def linear(x: Value, layer: Linear, dtype: DType) -> Value:
     a, recasts = _input(x, layer, dtype), bool(layer.frozen) or (layer.recasts and not layer.cast)
     update = d = weight = None
     if layer.adapters:
-        update = LowRank(_plain(a, x), layer.adapters, layer.starts[-1], layer.rng_state)
+        update = LowRank(_plain(a, x.array, x), layer.adapters, layer.starts[-1], layer.rng_state)
         d = update.result(dtype)
     if len(layer.frozen) > 1:
         d = _side_by_side(a, layer, dtype, d)
@@ -161,27 +170,29 @@ def linear(x: Value, layer: Linear, dtype: DType) -> Value:
     flops = 2 * d.spec.size * layer.shapes[0][not transposed]
     x.tape.flops += flops
     trains_bias = any(part.needs_grad for part in layer.biases)
-    y.grad_cast = cast = GradCast(layer.gradient_quantizer(x.needs_grad), trains_bias)
+    cast = GradCast(layer.gradient_quantizer(x.needs_grad), trains_bias)
+    y.grad_cast = cast._replace(how=layer.fused(cast.how))
 
     @backward_of(y)
     def _(gradient: Array | CastGradient) -> None:
-        dy, dbias = (
-            gradient if isinstance(gradient, CastGradient) else cast_gradient(gradient, cast)
-        )
+        if isinstance(gradient, CastGradient):
+            given, dy, dbias = gradient.dy, _finished(gradient.dy, cast.how), gradient.dbias
+        else:
+            given, (dy, dbias) = gradient, cast_gradient(gradient, cast)
         x.tape.flops += flops * (x.needs_grad + layer.trains)
         if trains_bias:
             _share_out(dbias, layer.biases)
         dx = None
         if update:
-            again = _plain(_saved(x, a, layer, dtype, "rowwise"), x) if update.needs_input else None
-            dx = update.backward(_plain(dy, x), again, x.dtype if x.needs_grad else None)
+            again = _saved_for_adapters(x, a, layer, dtype) if update.needs_input else None
+            dx = update.backward(_plain(dy, given, x), again, x.dtype if x.needs_grad else None)
         if x.needs_grad:
             for own, part in _terms(dy, layer):
                 b = part.operand(dtype, False, True, amax_of(weight)) if recasts else weight
                 dx = gemm(own, b, trans_b=transposed, dtype=x.dtype, out=dx, accumulate=bool(dx))
             x.add_grad(dx)
         if layer.trains:
-            saved = _saved(x, a, layer, dtype, "colwise")
+            saved = _saved(x, a, layer, dtype)
             operands = (saved, dy) if transposed else (dy, saved)
             if layer.main_grad:
                 gemm(*operands, trans_a=True, out=layer.main_grad.array, accumulate=True)
@@ -225,28 +236,51 @@ def _terms(dy: Array | Quantized, layer: Linear) -> list[tuple[Array | Quantized
     return list(zip(slices, layer.frozen_parts(), strict=True)) if slices else [(dy, layer)]
 
 
-def _plain(operand: Array | Quantized, x: Value) -> Array:
-    """Dequantizes a cast for the adapters, so that no 16-bit copy has to be saved for them."""
-    return dequantize(operand, dtype=x.dtype) if isinstance(operand, Quantized) else operand
+def _is_unscaled(values: Array | Quantized) -> bool:
+    return isinstance(values, Quantized) and isinstance(values.how, Unscaled)
+
+
+def _finished(given: Array | Quantized, how: Quantizer | None) -> Array | Quantized:
+    """The cast by `how`, of what a kernel gave for `Linear.fused(how)`."""
+    if not (how and _is_unscaled(given)):
+        return given
+    return replace(quantize(given.data, how._knowing(given.amax)), amax=given.amax)
+
+
+def _plain(operand: Array | Quantized, source: Array | Quantized, x: Value) -> Array:
+    """A GEMM's operand as the adapters read it: before its cast, if `source` has those values."""
+    if not isinstance(operand, Quantized):
+        return operand
+    source = source.data if _is_unscaled(source) else source
+    if isinstance(source, Quantized) or source.dtype is not x.dtype:
+        return dequantize(operand, dtype=x.dtype)
+    return source
+
+
+def _saved_for_adapters(x: Value, a: Array | Quantized, layer: Linear, dtype: DType) -> Array:
+    """Of a norm's or an activation's result, no more than the cast is saved for the adapters."""
+    if x.recompute is None:
+        return _plain(a, x.array, x)
+    if layer.recasts_input:
+        return joined([x.recompute(None)], x.dtype if layer.recipe else dtype)
+    return _plain(a, a, x)
 
 
 def _input(x: Value, layer: Linear, dtype: DType) -> Array | Quantized:
     if isinstance(x.array, Quantized):
-        return x.array
+        return _finished(x.array, layer.input_quantizer())
     require_features(x, layer)
     if (how := layer.input_quantizer()) is None:
         return joined([x.array], dtype)
     return layer.input_cast.quantized(how) if layer.input_cast else quantize(x.array, how)
 
 
-def _saved(
-    x: Value, a: Array | Quantized, layer: Linear, dtype: DType, layout: Layout
-) -> Array | Quantized:
+def _saved(x: Value, a: Array | Quantized, layer: Linear, dtype: DType) -> Array | Quantized:
     """The input, for a weight's gradient. It is `a`, unless `recasts_input` computes it again."""
     if not layer.recasts_input:
         return a
-    how = layer.input_quantizer_again(amax_of(a), layout)
-    if isinstance(x.array, Quantized):
+    how = layer.input_quantizer_again(amax_of(a))
+    if isinstance(x.array, Quantized) and not _is_unscaled(x.array):
         if x.recompute is None:
             raise ValueError("recasts_input is True, but x came cast and cannot be computed again")
         return x.recompute(how)

@@ -125,7 +125,7 @@ def _with_own_scales(layer: Dense) -> Dense:
 
 
 def _with_no_gradient(value: Value) -> Value:
-    return replace(value, grads=[], grad_cast=None, recompute=None)
+    return replace(value, grads=[], grad_cast=None)
 
 
 def _mapped(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:

@@ -11,7 +11,7 @@ from te_rtc.trace import replay
 from tests.emulator.machine import run_plan
 from tests.torch.hf.models import adapted, assert_as_exact, batch, results, rules_run, tiny
 from tests.torch.steps import assert_identical
-from tests.torch.toy_models import converted, error
+from tests.torch.toy_models import converted, error, passes
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -99,18 +99,54 @@ def test_adapters_need_no_saved_input_when_blocks_cast_again(device, recipe):
         torch.use_deterministic_algorithms(True, warn_only=True)
         model.base_model.model.model(batch()["input_ids"])[0].square().sum().backward()
         torch.use_deterministic_algorithms(False)
-    assert_identical(*([p.grad for p in model.parameters()] for model in (lean, full)))
+    for (name, ours), theirs in zip(lean.named_parameters(), full.parameters(), strict=True):
+        if recipe and "lora_A" in name:  # only `full` reads an input that was rounded to FP8
+            assert error(ours.grad, theirs.grad) < 0.05, name
+        else:
+            assert_identical(ours.grad, theirs.grad)
+
+
+def mlp_of(model):
+    return model.train().base_model.model.model.layers[0].mlp
+
+
+def test_under_current_scaling_adapters_read_values_that_were_never_cast(device):
+    """With base weights of zero, only the saved input of down_proj has been rounded to FP8."""
+    plain = adapted(tiny("llama"))
+    for name, parameter in plain.named_parameters():
+        parameter.data *= "base_layer" not in name
+    mlp, x = mlp_of(converted(plain)[0]), torch.randn(64, 48, dtype=torch.bfloat16)
+    names = ["y", "dx", *(name for name, p in mlp.named_parameters() if p.requires_grad)]
+    exact = passes(mlp_of(plain.float()), x.float())
+    for name, got, expected in zip(names, passes(mlp, x), exact, strict=True):
+        assert error(got, expected) < (0.04 if "down_proj.lora_A" in name else 0.012), name
+
+
+@pytest.mark.parametrize("where", ["input", "gradient"])
+def test_an_infinity_reaches_every_result_that_a_loss_scaler_reads(device, where):
+    mlp = mlp_of(converted(adapted(tiny("llama")), frozen="fp8")[0])
+    x, dy = torch.randn(2, 8, 48, dtype=torch.bfloat16)
+    (x if where == "input" else dy)[3, 5] = torch.inf
+    mlp(x.requires_grad_()).backward(dy)
+    for leaf in x, *(p for p in mlp.parameters() if p.requires_grad):
+        assert not leaf.grad.isfinite().all()
 
 
 def test_adapters_beside_weights_that_train(device):
     plain = adapted(tiny("llama")).requires_grad_(True)
     assert_as_exact(converted(plain, None)[0], plain, batch())
+    exact = results(plain, batch())
+    for logits in True, False:
+        for name, got in results(converted(plain, logits=logits)[0], batch()).items():
+            assert error(got, exact[name]) < 0.35, name
+
+
+def test_adapters_in_16_bits_whose_rank_needs_no_padding(device):
+    plain = adapted(tiny("llama"), r=8, rank_pattern={"k_proj": 16}).bfloat16()
+    assert_as_exact(converted(plain, None)[0], plain, batch())
 
 
 def test_dropout_has_pefts_mean_and_spread_and_its_gradient_has_the_same_masks(device):
-    def mlp_of(model):
-        return model.train().base_model.model.model.layers[0].mlp
-
     plain = adapted(tiny("llama", torch.float32), lora_dropout=0.4)
     mlp, x = mlp_of(converted(plain, None)[0]), torch.randn(1, 48).expand(2000, -1)
     with rules_run() as counts:
@@ -157,7 +193,13 @@ def test_checkpointing_and_the_compiler_change_no_bit(device, frozen):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "frozen"), [(tet.Float8BlockScaling(), "fp8"), (None, "nvfp4")], ids=str
+    ("recipe", "frozen"),
+    [
+        (tet.Float8CurrentScaling(fp8_format="E4M3"), "fp8"),
+        (tet.Float8BlockScaling(), "fp8"),
+        (None, "nvfp4"),
+    ],
+    ids=str,
 )
 def test_hoppers_kernels_give_the_references_results(recipe, frozen, monkeypatch):
     def on_hopper(call, args):
