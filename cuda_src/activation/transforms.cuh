@@ -25,6 +25,13 @@ struct Forward : Activation<1, 1> {
   }
 };
 
+// Whether a transform rises with x above zero, and is smaller than kDip in magnitude below it.
+// Neighbouring 16-bit inputs are so far apart that rounding errors cannot change their order.
+template <class Transform>
+constexpr bool kRises = kSame<Transform, Forward<GeluErf>> || kSame<Transform, Forward<Gelu>> ||
+                        kSame<Transform, Forward<Silu>>;
+constexpr float kDip = 0.28f;  // SiLU reaches -0.2785, and GELU -0.17
+
 // (x, dy) -> (dx)
 template <class F>
 struct Backward : Activation<2, 1> {

@@ -36,7 +36,11 @@ struct Tile {
   // Whether rows are held just as they came; then they may be of any type, and keep their NaN bits.
   static constexpr bool kHoldsInput = kSame<Transform, Identity> && !Scaler::kHoldsScaled &&
                                       kSame<typename Scaler::Element, typename Cfg::Input>;
-  static constexpr bool kNeedsValues = !kHoldsInput || Cfg::kAmax || Cfg::kDbias;
+  // Whether the only result is an amax that a patch's largest input can stand for.
+  static constexpr bool kSkims = kRises<Transform> && sizeof(typename Cfg::Input) == 2 &&
+                                 Cfg::kLoad == Load::kTma && Cfg::kScaling == Scaling::kNone &&
+                                 !kRowwise && !kColwise && !Cfg::kDbias;
+  static constexpr bool kNeedsValues = !kSkims && (!kHoldsInput || Cfg::kAmax || Cfg::kDbias);
   static constexpr bool kStages = Cfg::kRowwise > Store::kDirect || Cfg::kColwise > Store::kDirect;
 
   struct Args {
@@ -84,6 +88,27 @@ struct Tile {
       for (int part = 0; part < kParts; ++part) v[part][c] = outside ? 0 : out[part];
     }
   }
+
+  // Takes the patch's amax from its largest input. The others are evaluated only if the warp has no
+  // value that is beyond the reach of negative inputs. They are then read from the ring again.
+  static TE_DEVICE void skim(const Args& args, const Source& source, const Transform& transform,
+                             i64 row, i64 col, Amax<G::kThreads>& amax) {
+    float largest = 0;
+    TE_UNROLL
+    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      largest = fmaxf(largest, widen(source.row(0, r)).fold(Max()));
+    }
+    Floats<1> value;
+    transform.apply(&largest, &value[0], 0, 0);
+    amax.add(value);
+    if (ptx::warp_any(value[0] >= kDip)) return;
+    TE_ROLLED
+    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      Floats<kPatchCols> v[kParts];
+      evaluate(args, source, transform, row, col, r, v);
+      amax.add(v[0]);
+    }
+  }
 };
 
 template <class Cfg>
@@ -118,6 +143,7 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
     scaler.begin(args, corner);
     source.await(args, t);
 
+    if constexpr (K::kSkims) K::skim(args, source, transform, row, col, amax);
     typename K::Scaler::Held held[K::kParts];
     TE_UNROLL
     for (int r = 0; r < Cfg::kPatchRows; ++r) {

@@ -68,6 +68,33 @@ def test_every_finite_bfloat16(backend, name):
     assert_close(backend.get(dx), formulas.activation(name, x, ones))
 
 
+@pytest.mark.parametrize("name", ["gelu", "gelu_erf", "silu"])
+def test_the_pass_for_amax_finds_what_the_cast_sees(kernel_backend, name):
+    """That pass evaluates only the largest inputs where it can, and a delayed cast all of them."""
+    put, usual = kernel_backend.put, normal(300, 144)
+    dip = -1.28125 if name == "silu" else -0.75
+    below_the_dip = np.where(usual > 0, 0.44 if name == "silu" else 0.25, dip / 8).astype(BF16)
+    below_the_dip[290, 77] = dip
+    with_nan = usual.copy()
+    with_nan[::2] = np.nan
+    for x in usual, below_the_dip, -abs(usual), usual / 64, with_nan:
+        measured, seen = (
+            kernel_backend.get(te.activation(put(x.astype(BF16)), name, quantize=how).amax)
+            for how in (te.Current(), te.Delayed(put(scalar(1))))
+        )
+        assert_same(measured, seen)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_erf", "silu"])
+def test_the_order_of_16_bit_inputs_above_zero_is_kept(kernel_backend, name):
+    """The pass for amax relies on it."""
+    for dtype in BF16, "float16":
+        x = every_value(dtype).astype("float32").ravel()
+        x = np.sort(np.where(np.isfinite(x), abs(x), 0)).reshape(256, 256)
+        y = kernel_backend.get(te.activation(kernel_backend.put(x), name))
+        assert (np.diff(y.ravel()) >= 0).all()
+
+
 def gelu_erf_and_slope(backend, x):
     slope = te.activation_bwd(backend.put(np.ones_like(x)), backend.put(x), "gelu_erf")
     return backend.get(te.activation(backend.put(x), "gelu_erf")), backend.get(slope)
