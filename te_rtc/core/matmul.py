@@ -101,7 +101,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Matmul:
-    """z[m, n] = alpha * a[m, k] @ b[n, k].T + beta * d + bias[n], summed in float32, for each
+    """z[m, n] = alpha * a[m, k] @ b[n, k].T + beta * c + bias[n], summed in float32, for each
     matrix of a batch.
 
     No size is zero. `d` is row-major. All but `a` and `b` are aligned to 16 bytes.
@@ -128,6 +128,7 @@ class Matmul:
     amax: Pointer | None = None  # and this float32, zero before, becomes the largest |z|
     warning: str | None = None  # why the library at hand makes this slower than the GPU could be
     d_pitch: int | None = None  # elements from row to row of one matrix, if they are more than n
+    c: Pointer | None = None  # laid out as d; without it, c is d itself
 
     @property
     def problem(self) -> Problem:

@@ -130,6 +130,7 @@ def bind(
     a_slot, a_offset = locate(step.a.pointer)
     b_slot, b_offset = locate(step.b.pointer)
     d_slot, d_offset = locate(step.d)
+    c_at = locate(step.c) if step.c else None
     workspace_slot, workspace_offset = locate(step.workspace + (WORKSPACE_ALIGN - 1))
     alpha_at = locate(step.alpha) if step.alpha else None
     on_host = ctypes.addressof(_ONE), ctypes.addressof(_ONE if step.accumulate else _ZERO)
@@ -146,6 +147,7 @@ def bind(
             beta = alpha + BETA_OFFSET
         else:
             alpha, beta = on_host
+        c = addresses[c_at[0]] + c_at[1] if c_at else d
         try:
             matmul(
                 handle,
@@ -156,7 +158,7 @@ def bind(
                 addresses[a_slot] + a_offset,
                 layouts.a,
                 beta,
-                d if has_c else 0,
+                c if has_c else 0,
                 layouts.c,
                 d,
                 layouts.d,
@@ -173,7 +175,7 @@ def bind(
         request = requests[-1:]  # another thread may be ending it
         if request == ["fastest"] and not chosen.timed and not stopwatch.is_capturing(stream):
             with driver.relaxed_capture(), ExitStack() as stack:
-                if step.accumulate:
+                if step.accumulate and not step.c:
                     nbytes = step.batch * step.m * problem.d_pitch * step.dtype.size
                     d = stack.enter_context(stopwatch.spare_memory(nbytes, stream))
                 chosen.time(partial(enqueue, addresses, d), stream)

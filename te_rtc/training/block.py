@@ -78,17 +78,28 @@ def before_attention(x: Value, before: BeforeAttention, dtype: Any) -> Value | t
 def after_attention(o: Value, x: Value, after: AfterAttention, dtype: Any) -> Value:
     """The block's result, from its input x and from attention's o with the heads merged."""
     dtype = as_dtype(dtype, "dtype", FLOATS)
-    y, _ = chain(o, _joined((after.projection,), after.lean), dtype, x.dtype)
-    y = _branch(y, after.first_join, after.rng_state, site=0)
-    if not after.mlp:
-        return _sum(y, x, after.first_join)
-    mlp = _joined(after.mlp, after.lean)
-    if mlp.norm and not after.first_join.sum_norm:  # the norm's kernel makes the sum
+    projection = _joined((after.projection,), after.lean)
+    mlp = _joined(after.mlp, after.lean) if after.mlp else None
+    first, second = after.first_join, after.second_join
+    if mlp and mlp.norm and not first.sum_norm and not _gemm_adds(projection, first, x, dtype):
+        # The norm's kernel makes the sum.
+        y = _branch(chain(o, projection, dtype, x.dtype)[0], first, after.rng_state, site=0)
         y, x = chain(y, mlp, dtype, x.dtype, residual=x)
-    else:
-        x = _sum(y, x, after.first_join)
-        y, _ = chain(x, mlp, dtype, x.dtype)
-    return _sum(_branch(y, after.second_join, after.rng_state, site=1), x, after.second_join)
+        return _sum(_branch(y, second, after.rng_state, site=1), x, second)
+
+    def joining(source: Value, layer: Dense, join: Join, x: Value, site: int) -> Value:
+        if _gemm_adds(layer, join, x, dtype):
+            summed, _ = chain(source, layer, dtype, x.dtype, plus=x)
+            return normalized(summed, *join.sum_norm)[0] if join.sum_norm else summed
+        y, _ = chain(source, layer, dtype, x.dtype)
+        return _sum(_branch(y, join, after.rng_state, site), x, join)
+
+    x = joining(o, projection, first, x, site=0)
+    return joining(x, mlp, second, x, site=1) if mlp else x
+
+
+def _gemm_adds(layer: Dense, join: Join, x: Value, dtype: DType) -> bool:
+    return not (join.dropout or join.branch_norm) and layer.linears[-1].can_add(x, dtype)
 
 
 def _qkv(x: Value, before: BeforeAttention, dtype: DType) -> Value:

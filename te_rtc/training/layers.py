@@ -92,9 +92,17 @@ def _dense(
 
 
 def chain(
-    x: Value, layer: Dense, dtype: DType, last_dtype: DType, residual: Value | None = None
+    x: Value,
+    layer: Dense,
+    dtype: DType,
+    last_dtype: DType,
+    residual: Value | None = None,
+    plus: Value | None = None,
 ) -> tuple[Value, Value]:
-    """Returns y in `last_dtype`, and the norm's input. The linears must already have scales."""
+    """Returns y in `last_dtype`, and the norm's input. The linears must already have scales.
+
+    The norm adds `residual` to x, and the last GEMM adds `plus` to y.
+    """
     summed, first, last = x, layer.linears[0], layer.linears[-1]
     if layer.norm:
         require_features(x, first)
@@ -104,7 +112,7 @@ def chain(
         hidden = linear(x, first, dtype)
         x = activated(hidden, layer.activation, last.fused(last.input_quantizer()), keep_nan=True)
     # With no recipe, the result's type is also that of the GEMM's operands.
-    y = linear(x, last, last_dtype if last.recipe else dtype)
+    y = linear(x, last, last_dtype if last.recipe else dtype, plus)
     return converted(y, last_dtype), summed
 
 

@@ -9,12 +9,20 @@ from te_rtc.core.dtypes import DType
 from te_rtc.core.formats import Current, Unscaled, format_of
 from te_rtc.core.quantizers import Array, Layout, Quantized, Quantizer
 from te_rtc.core.spec import Shape
-from te_rtc.interop.autodiff import CastGradient, GradCast, Value, array_of, backward_of, computed
+from te_rtc.interop.autodiff import (
+    CastGradient,
+    GradCast,
+    Value,
+    array_of,
+    backward_of,
+    computed,
+    passes_gradient,
+)
 from te_rtc.ops.assemble import unwritten
 from te_rtc.ops.cast.dequantize import dequantize
 from te_rtc.ops.cast.quantize import quantize, quantize_dbias
 from te_rtc.ops.cast.stacked import quantize_stacked
-from te_rtc.ops.gemm import gemm
+from te_rtc.ops.gemm import gemm, gemm_plus
 from te_rtc.ops.glue import column_sums, common_dtype, joined
 from te_rtc.training.adapters import Adapter, LowRank
 from te_rtc.training.frozen import Frozen, column_slices, is_ready
@@ -89,6 +97,12 @@ class Linear(NamedTuple):
     def trains(self) -> bool:
         return any(part.needs_grad for part in self.weights)
 
+    def can_add(self, residual: Value, dtype: DType) -> bool:
+        """Whether one GEMM makes all of the result, in the residual's type, and no tap reads it."""
+        is_one_gemm = not self.adapters and len(self.frozen) < 2
+        has_its_type = self.recipe is not None or dtype is residual.dtype
+        return is_one_gemm and has_its_type and residual.tape.taps is None
+
     def input_quantizer(self) -> Quantizer | None:
         """For the kernel that computes the input, which can cast it on the way out."""
         saves = self.trains and not self.recasts_input
@@ -151,8 +165,11 @@ class Linear(NamedTuple):
         ]
 
 
-def linear(x: Value, layer: Linear, dtype: DType) -> Value:
-    """x @ weight.T + bias. x may have been cast already, by `layer.input_quantizer()`."""
+def linear(x: Value, layer: Linear, dtype: DType, plus: Value | None = None) -> Value:
+    """x @ weight.T + bias. x may have been cast already, by `layer.input_quantizer()`.
+
+    The GEMM also adds `plus`, if that is given. The layer must then be one that `can_add` it.
+    """
     transposed = layer.transposed
     a, recasts = _input(x, layer, dtype), bool(layer.frozen) or (layer.recasts and not layer.cast)
     update = d = weight = None
@@ -163,7 +180,10 @@ def linear(x: Value, layer: Linear, dtype: DType) -> Value:
         d = _side_by_side(a, layer, dtype, d)
     else:
         weight = layer.operand(dtype, True, x.needs_grad and not recasts)
-        d = _product(a, weight, layer, dtype, out=d, accumulate=d is not None)
+        if plus:
+            d = gemm_plus(plus.array, a, weight, **_options(layer))
+        else:
+            d = gemm(a, weight, dtype=dtype, out=d, accumulate=d is not None, **_options(layer))
     adapters = (matrix for each in layer.adapters for matrix in (each.down, each.up))
     y = computed(d, x, *layer.weights, *layer.biases, *adapters)
     x.tape.tap(layer.weights[0], x, y)
@@ -203,22 +223,17 @@ def linear(x: Value, layer: Linear, dtype: DType) -> Value:
             if scale and scale.sink:
                 scale.sink.add_grad(operand.amax)
 
-    return y
+    return passes_gradient(computed(d, y, plus), y, plus) if plus else y
 
 
-def _product(
-    a: Array | Quantized, weight: Array | Quantized, layer: Linear, dtype: DType, **target: Any
-) -> Array:
+def _options(layer: Linear) -> dict[str, Any]:
+    """Of the forward pass's GEMM."""
     biases = [part.array for part in layer.biases]
-    return gemm(
-        a,
-        weight,
-        trans_b=not layer.transposed,
-        bias=joined(biases, common_dtype(layer.biases)) if biases else None,
-        dtype=dtype,
-        split_accumulator=not (layer.recipe and layer.recipe.fast_accumulation),
-        **target,
-    )
+    return {
+        "trans_b": not layer.transposed,
+        "bias": joined(biases, common_dtype(layer.biases)) if biases else None,
+        "split_accumulator": not (layer.recipe and layer.recipe.fast_accumulation),
+    }
 
 
 def _side_by_side(a: Array | Quantized, layer: Linear, dtype: DType, onto: Array | None) -> Array:
@@ -226,7 +241,7 @@ def _side_by_side(a: Array | Quantized, layer: Linear, dtype: DType, onto: Array
     d = onto or unwritten(a.data if isinstance(a, Quantized) else a, layer.starts[-1], dtype)
     for part, start in zip(layer.frozen_parts(), layer.starts, strict=False):
         weight, out = part.operand(dtype, True, False), d.narrow(-1, start, part.starts[-1])
-        _product(a, weight, part, dtype, out=out, accumulate=onto is not None)
+        gemm(a, weight, dtype=dtype, out=out, accumulate=onto is not None, **_options(part))
     return d
 
 

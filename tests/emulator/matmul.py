@@ -177,7 +177,7 @@ def run_matmul(step, addresses, capability=90, check_bounds=lambda pointer, nbyt
         pairs = [(load(step.a, step.m, i), load(step.b, step.n, i)) for i in range(step.batch)]
         z = alpha * np.concatenate([a @ b.T for a, b in pairs])
         if beta:
-            z += beta * at(step.d, step.dtype, *z.shape, step.d_pitch).astype(np.float64)
+            z += beta * at(step.c or step.d, step.dtype, *z.shape, step.d_pitch).astype(np.float64)
         if step.bias:
             bias_type = TYPES[step.a.dtype, step.b.dtype, step.dtype]
             z += at(step.bias, bias_type, 1, step.n).astype(np.float64)

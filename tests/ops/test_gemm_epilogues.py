@@ -4,17 +4,20 @@ A test with `route` runs once as GemmFeature has it, and once with no epilogue i
 only its `native` case fails on a GPU, the table's entry is wrong for that GPU.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import te_rtc as te
 from te_rtc.core import dtypes
-from te_rtc.core.gpu import GemmFeature
+from te_rtc.core.gpu import ARCHITECTURES, GemmFeature
 from te_rtc.core.matmul import Epilogue
 from te_rtc.interop import dispatch
+from te_rtc.ops.gemm import gemm_plus
 from tests.backends import REFERENCES
 from tests.emulator.matmul import gelu
-from tests.ops.arrays import assert_close, assert_parts, normal, offset, parts, scalar
+from tests.ops.arrays import assert_close, assert_parts, assert_same, normal, offset, parts, scalar
 from tests.ops.gemm_operands import (
     BF16,
     E4M3,
@@ -29,6 +32,7 @@ from tests.ops.gemm_operands import (
     planned,
     wide,
 )
+from tests.tracing import first_call
 
 M, N, K = 56, 48, 160
 
@@ -80,6 +84,45 @@ def test_accumulate_with_a_bias(kernel_backend, n, k, shift):
     out = kernel_backend.put(offset(before, shift))
     te.gemm(*operands, trans_b=True, bias=kernel_backend.put(bias), out=out, accumulate=True)
     assert_rounded(kernel_backend, out, before + exact + bias, F32)
+
+
+@pytest.mark.parametrize("bias", [False, True], ids=["plain", "bias"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("e4m3", BF16), ("e4m3", F32), ("block", BF16), ("float16", F16)]
+)
+def test_a_residual_is_added_and_left_as_it_was(backend, kind, dtype, bias):
+    (operands, exact), before = gemm_case(backend, kind), integers(M, N, dtype=dtype)
+    residual, bias = backend.put(before), integers(N, dtype=dtype) if bias else None
+    d = gemm_plus(residual, *operands, trans_b=True, bias=backend.put(bias))
+    if bias is None:
+        assert_rounded_sum(backend, d, exact, wide(before), dtype)
+    else:  # any of the partial sums may be rounded
+        exact = exact + wide(before) + wide(bias)
+        assert_close(backend.get(d), exact, atol=2**-7 * np.abs(exact).max())
+    assert_same(backend.get(residual), before)
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "view", "is_read_by_cublaslt"),
+    [
+        (N, K, np.asarray, True),
+        (37, K, np.asarray, False),
+        (N, K, offset, False),
+        (N, K, np.asfortranarray, False),
+        (N, 0, np.asarray, False),
+        (0, K, np.asarray, False),
+    ],
+    ids=["plain", "padded", "unaligned", "transposed", "no-k", "empty"],
+)
+def test_a_kernel_adds_the_residual_that_cublaslt_cannot(
+    kernel_backend, n, k, view, is_read_by_cublaslt
+):
+    before = view(integers(M, n, dtype=F32))
+    operands, exact = gemm_case(kernel_backend, "e4m3", n, k)
+    add = partial(gemm_plus, kernel_backend.put(before), *operands, trans_b=True)
+    matmuls = first_call(add).plan(ARCHITECTURES[90]).matmuls
+    assert any(step.c for step in matmuls) == is_read_by_cublaslt
+    assert_rounded(kernel_backend, add(), before + exact, F32)
 
 
 def check_gelu(backend, kind, dtype, n=N, bias=True):

@@ -2,5 +2,6 @@
 
 from te_rtc.ops.gemm.function import gemm, gemm_support
 from te_rtc.ops.gemm.operator import Gemm
+from te_rtc.ops.gemm.residual import gemm_plus
 
-__all__ = ["Gemm", "gemm", "gemm_support"]
+__all__ = ["Gemm", "gemm", "gemm_plus", "gemm_support"]

@@ -71,11 +71,14 @@ class Gemm(Operator[GemmArgs, GemmResults]):
             return len(a.row_axes) > 1
         return not b.scales or math.prod(a.summed) != math.prod(b.summed)
 
-    def _fused(self, args: GemmArgs[Buffer]) -> FusedGemm:
+    def plain(self, args: GemmArgs[Buffer]) -> PlainGemm:
         a, b = self._operands(args)
-        alike = args.d or args.gelu_input
-        dtype = self.dtype or (alike.dtype if alike else promote(a.data.dtype, b.data.dtype))
-        plain = PlainGemm(a, b, args.bias, self.accumulate, not self.split_accumulator)
+        return PlainGemm(a, b, args.bias, self.accumulate, not self.split_accumulator)
+
+    def _fused(self, args: GemmArgs[Buffer]) -> FusedGemm:
+        plain, alike = self.plain(args), args.d or args.gelu_input
+        promoted = promote(plain.a.data.dtype, plain.b.data.dtype)
+        dtype = self.dtype or (alike.dtype if alike else promoted)
         epilogue = self.gelu, args.gelu_input, self.dbias, self.format
         return FusedGemm(plain, dtype or dtypes.bfloat16, *epilogue)
 

@@ -95,6 +95,13 @@ class PlainGemm:
             self._multiply(stage, d, fp8=True)
         return stage.plan
 
+    def only_step_on(self, d: Matrix, plan: Plan) -> Matmul | None:
+        """The Matmul of `plan`, if no other step touches `d`."""
+        step = plan.steps[-1] if plan.steps else None
+        if not isinstance(step, Matmul) or step.d != d.pointer:
+            return None
+        return step if (step.bias is None) == (self.bias is None) else None
+
     def why_not_fp8(self, gpu: Gpu) -> str | None:
         """What keeps the GEMM off the FP8 tensor cores."""
         needed = self._fp8_feature()

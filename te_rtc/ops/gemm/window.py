@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from te_rtc.core.gpu import GemmFeature, Gpu
-from te_rtc.core.matmul import Matmul
 from te_rtc.core.plan import Plan
 from te_rtc.core.spec import VECTOR_BYTES, Buffer
 from te_rtc.ops.gemm.plan import PlainGemm
@@ -20,12 +19,10 @@ def plan_into_window(gpu: Gpu, plain: PlainGemm, d: Buffer) -> Plan:
     window, stage = as_matrix(d, plain.split), Stage(gpu)
     dense = stage.scratch("window", d.dtype, window.rows, window.cols)
     plan = plain.plan(gpu, dense)
-    step = plan.steps[-1] if plan.steps else None
+    step = plain.only_step_on(dense, plan)
     is_aligned = window.pitch is not None and window.row_align == VECTOR_BYTES
-    if isinstance(step, Matmul) and is_aligned and gpu.offers(GemmFeature.IN_PLACE):
-        does_all = step.d == dense.pointer and (step.bias is None) == (plain.bias is None)
-        if does_all and step.batch == 1 and step.n > 1:
-            direct = replace(step, d=window.pointer, d_pitch=window.pitch)
-            return Plan((*plan.steps[:-1], direct), plan.scratch)
+    if step and step.batch == 1 and step.n > 1 and is_aligned and gpu.offers(GemmFeature.IN_PLACE):
+        direct = replace(step, d=window.pointer, d_pitch=window.pitch)
+        return Plan((*plan.steps[:-1], direct), plan.scratch)
     before = copy(gpu, window, dense) if plain.accumulate else Plan()
     return stage.plan + before + plan + copy(gpu, dense, window)
