@@ -275,3 +275,13 @@ def test_convert_warns_if_its_casts_would_round_a_merged_update_away(device, rec
         converted(stored_once, recipe)
     converted(stored_once, recipe, frozen="fp8")
     converted(stored_once, None)
+
+
+@pytest.mark.parametrize("recipe", [tet.Float8BlockScaling(), tet.MXFP8BlockScaling()], ids=repr)
+@pytest.mark.filterwarnings("error")
+def test_a_scale_that_is_nearly_a_power_of_two_is_no_update(recipe):
+    layer = nn.Linear(128, 128).bfloat16().requires_grad_(False)
+    stored = (100 * torch.randn(128, 128)).clamp(-440, 440).to(torch.float8_e4m3fn).float()
+    for percent in range(-12, 13):
+        layer.weight.copy_(stored * 2**-12 * (1 + percent / 100))
+        assert tet.convert(copy.deepcopy(layer), recipe).converted

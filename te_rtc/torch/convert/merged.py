@@ -18,6 +18,7 @@ from te_rtc.torch.convert.replacements import Fp8Linear
 from te_rtc.torch.frozen.rounding import E4M3_GRID, crowds_around
 
 _SAMPLE_ROWS = 128
+_MAGNITUDES = 127  # of E4M3
 _ROUNDING = 2**-7  # what two roundings to BF16 can move a value by, with no update
 _LEAST_MOVED = 0.05  # the share of values that must have moved further than that
 
@@ -49,7 +50,7 @@ def _has_plain_values(weight: Tensor) -> bool:
 def _would_lose_an_update(weight: Tensor, cast: QuantFormat) -> bool:
     rows, columns = cast.block or weight.shape
     sample = weight[:_SAMPLE_ROWS, :columns].float()
-    if not sample.numel():
+    if len(sample.abs().unique()) <= _MAGNITUDES:  # FP8 values under one scale, with no update
         return False
     if rows == 1:
         scale = sample.abs().amax(1, keepdim=True) / e4m3.max
