@@ -53,11 +53,53 @@ TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
 // The low word of the pair {low, high} shifted right by bits % 32.
 TE_DEVICE u32 funnel_shift(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
 
+// The bits of `a` that are in `mask`, and the others of `b`. The compiler would move a mask that it
+// could see across shifts, and so take more instructions.
+TE_DEVICE u32 blend_bits(u32 mask, u32 a, u32 b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
+  return a;
+}
+
+// From C++, a chain of these also adds the zero products of the operands' upper halves.
+TE_DEVICE u64 multiply_wide(u32 a, u32 b) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 // Unlike fmaxf, it gives NaN if either is.
 TE_DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+// ---- Pairs of 16-bit floats, each half by itself. Subnormals are kept.
+
+TE_DEVICE u32 abs_bf16x2(u32 a) {
+  asm("abs.bf16x2 %0, %0;" : "+r"(a));
+  return a;
+}
+
+TE_DEVICE u32 max_or_nan_bf16x2(u32 a, u32 b) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+TE_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+#if TE_HAS_FP8_CONVERSION
+
+// The smaller magnitude, with the sign of the product. Like fminf, it skips a NaN. It needs
+// capability 8.6, which has no feature of its own in the table.
+TE_DEVICE u32 min_magnitude_f16x2(u32 a, u32 b) {
+  asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+#endif
 
 // ---- Arithmetic. All flush subnormals to zero.
 

@@ -6,56 +6,69 @@
 // enough for the instruction cache.
 #pragma once
 
-#include "nvfp4/block.cuh"
+#include "common/ptx_matrix.cuh"
+#include "nvfp4/rounding.cuh"
 #include "scaling/measured.cuh"
 #include "tile/block_scaling.cuh"
 #include "tile/sinks.cuh"
 
 namespace te::nvfp4 {
 
+// A line is a row of a copy, as it is stored. Four lanes share one, and take its blocks in turn.
+template <class Cfg, bool kColwise>
+struct Lines {
+  static constexpr int kLanes = 4;
+  static constexpr int kCount = kColwise ? Cfg::kTileCols : Cfg::kTileRows;
+  static constexpr int kAtOnce = Geometry<Cfg>::kThreads / kLanes;
+  static constexpr int kBlocks = (kColwise ? Cfg::kTileRows : Cfg::kTileCols) / kBlock;
+  static constexpr int kTurns = kBlocks / kLanes;
+  static_assert(kCount % kAtOnce == 0 && kAtOnce % kBlock == 0 && kBlocks % kLanes == 0);
+
+  // This thread's line among those that are taken at once, and its block of that line.
+  static TE_DEVICE u32 line() { return threadIdx.x / kLanes; }
+  static TE_DEVICE u32 block(int turn) { return threadIdx.x % kLanes + turn * kLanes; }
+};
+
 template <class Cfg>
 class SharedTile {
   using G = Geometry<Cfg>;
   using T = typename Cfg::Held;
-  static constexpr int kDown = Cfg::kTileRows / kBlock, kAcross = Cfg::kTileCols / kBlock;
-  // A warp reads a few columns from every band of 16 rows. The padding gives each its own banks.
-  static constexpr int kPadding = 2 * kWarpSize / kDown;
-  static_assert(Cfg::kTileRows % kBlock == 0 && kPadding % kPatchCols == 0);
+  // The padding gives other banks to two neighbouring rows in each of four bands of 16.
+  static constexpr int kPerVector = kVectorBytes / sizeof(T), kPitch = Cfg::kTileCols + kPerVector;
+  static constexpr int kBandPitch = kBlock * kPitch + 32 / sizeof(T);
 
-  alignas(kVectorBytes) T band_[kDown][kBlock * Cfg::kTileCols + kPadding];
-
-  static TE_DEVICE int offset(u32 row, u32 col) { return row % kBlock * Cfg::kTileCols + col; }
+  alignas(kVectorBytes) T band_[Cfg::kTileRows / kBlock][kBandPitch];
 
  public:
   TE_DEVICE void put(const Patch<T, Cfg::kPatchRows>& patch) {
-    T* const corner = band_[G::row() / kBlock] + offset(G::row(), G::col());
+    T* const corner = band_[G::row() / kBlock] + G::row() % kBlock * kPitch + G::col();
     TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) patch.row[r].store(corner + r * Cfg::kTileCols);
+    for (int r = 0; r < Cfg::kPatchRows; ++r) patch.row[r].store(corner + r * kPitch);
   }
 
-  // These two call f(values, row, col) with this thread's blocks, and where each starts.
-  template <class F>
-  TE_DEVICE void each_row_block(F f) const {
-    const u32 col = threadIdx.x % kAcross * kBlock;
-    TE_ROLLED
-    for (u32 row = threadIdx.x / kAcross; row < Cfg::kTileRows; row += G::kThreads / kAcross) {
-      f(widen(Pack<T, kBlock>::load(band_[row / kBlock] + offset(row, col))), row, col);
-    }
-  }
-
-  template <class F>
-  TE_DEVICE void each_column_block(F f) const {
-    const u32 band = threadIdx.x % kDown;
-    TE_ROLLED
-    for (u32 col = threadIdx.x / kDown * 2; col < Cfg::kTileCols; col += G::kThreads / kDown * 2) {
-      Pack<T, 2> pairs[kBlock];
+  // This thread's block of the lines from `first` on. Every lane must make the call.
+  template <bool kColwise>
+  TE_DEVICE Block<T> take(u32 first, int turn) const {
+    using L = Lines<Cfg, kColwise>;
+    Block<T> x;
+    if constexpr (!kColwise) {
+      const T* const band = band_[first / kBlock + L::line() / kBlock];
+      x = Block<T>::load(band + L::line() % kBlock * kPitch + L::block(turn) * kBlock);
+    } else if constexpr (sizeof(T) == 4) {
+      const T* const top = band_[L::block(turn)] + first + L::line();
+      x = narrow<T>(Values::of([&](int r) { return top[r * kPitch]; }));
+    } else {
+      // Each 8 x 8 matrix has two rows of each of four bands, so its transpose gives a lane a pair.
+      const u32 lane = threadIdx.x % kWarpSize, row = lane / 8 * 2 + lane % 2;
+      const T* const top = band_[turn * L::kLanes + lane % 8 / 2] + first + L::line() / 8 * 8;
       TE_UNROLL
-      for (int r = 0; r < kBlock; ++r) pairs[r] = Pack<T, 2>::load(band_[band] + offset(r, col));
-      TE_UNROLL
-      for (int c = 0; c < 2; ++c) {
-        f(Values::of([&](int r) { return widen(pairs[r])[c]; }), band * kBlock, col + c);
+      for (int half = 0; half < 2; ++half) {
+        const VectorOf<T> pairs = ptx::load_blocks<true>(top + (8 * half + row) * kPitch);
+        TE_UNROLL
+        for (int w = 0; w < pairs.kWords; ++w) x.word[half * pairs.kWords + w] = pairs.word[w];
       }
     }
+    return x;
   }
 };
 
@@ -84,7 +97,14 @@ class RotatedAmax : public HoldsRounded<Cfg> {
     Largest largest;
     TE_ROLLED
     for (const SharedTile<Cfg>& tile : shared_.tile) {
-      tile.each_column_block([&](const Values& v, u32, u32) { largest.add(rotate(v)); });
+      using L = Lines<Cfg, true>;
+      TE_ROLLED
+      for (u32 first = 0; first < L::kCount; first += L::kAtOnce) {
+        TE_UNROLL
+        for (int turn = 0; turn < L::kTurns; ++turn) {
+          largest.add(rotated_peaks(tile.template take<true>(first, turn)));
+        }
+      }
     }
     largest.template round_to<Rotated>();
     largest.offer(shared_.largest);
@@ -96,111 +116,192 @@ class RotatedAmax : public HoldsRounded<Cfg> {
   Shared& shared_;
 };
 
+// Stores a thread's blocks of one copy of one part of a tile, going down its lines.
+template <class Cfg, int kParts, bool kColwise>
+class Writer {
+  using L = Lines<Cfg, kColwise>;
+
+ public:
+  template <class Args>
+  TE_DEVICE Writer(const Args& args, Corner corner, int part)
+      : grid_(kColwise ? args.colwise_scales : args.rowwise_scales) {
+    const Target& target = (kColwise ? args.colwise : args.rowwise)[part];
+    const i64 left = corner.col + part * args.cols;  // in the whole result
+    first_line_ = (kColwise ? left : corner.row) + L::line();
+    first_block_ = u64(kColwise ? corner.row : left) / kBlock + L::block(0);
+    pitch_ = target.pitch;
+    codes_ = target.data + ((kColwise ? corner.col : corner.row) + L::line()) * pitch_ +
+             u64(kColwise ? corner.row : corner.col) / 2 + L::block(0) * sizeof(Codes);
+    scale_ = &grid_.at<e4m3, Cfg::kSwizzled, !kColwise>(kColwise ? first_block_ : first_line_,
+                                                        kColwise ? first_line_ : first_block_);
+    aligned_ = reinterpret_cast<u64>(target.data) % sizeof(Codes) == 0;
+    // How much of the tile has values, and how much has scales: the grid's padding gets zeros.
+    const i64 rows = args.rows - corner.row, cols = args.cols - corner.col;
+    whole_ = aligned_ && rows >= Cfg::kTileRows && cols >= Cfg::kTileCols;
+    values_ = {rows, cols};
+    scales_ = {grid_.rows * (kColwise ? kBlock : 1) - corner.row,
+               part == kParts - 1 ? grid_.cols * (kColwise ? 1 : kBlock) - left : cols};
+  }
+
+  // In the whole copy, modulo 2^32.
+  TE_DEVICE u32 line(u32 first) const { return u32(first_line_) + first; }
+  TE_DEVICE u32 block(int turn) const { return u32(first_block_) + turn * L::kLanes; }
+
+  // `first` starts at zero, and rises by kAtOnce from call to call.
+  TE_DEVICE void store(u32 first, const Codes (&codes)[L::kTurns],
+                       const Scale<e4m3> (&scales)[L::kTurns]) {
+    constexpr int kTurnBytes = L::kLanes * sizeof(Codes);
+    const i64 turn_scales = grid_.four_blocks<Cfg::kSwizzled, !kColwise>();
+    if (whole_) {
+      TE_UNROLL
+      for (int turn = 0; turn < L::kTurns; ++turn) {
+        codes[turn].store(codes_ + turn * kTurnBytes);
+        scale_[turn * turn_scales] = scales[turn].inverse;
+      }
+    } else {
+      TE_UNROLL
+      for (int turn = 0; turn < L::kTurns; ++turn) {
+        const bool has_values = values_.has(first, turn);
+        if (has_values) store_anywhere(codes[turn], codes_ + turn * kTurnBytes);
+        if (scales_.has(first, turn)) {
+          scale_[turn * turn_scales] = has_values ? scales[turn].inverse : e4m3{};
+        }
+      }
+    }
+    codes_ += L::kAtOnce * pitch_;
+    // Only the columns of a later part can start within an atom of the swizzle, and so leave it.
+    const u32 from = kColwise && kParts > 1 ? line(first) : 0;
+    scale_ += grid_.lines_on<Cfg::kSwizzled, !kColwise, L::kAtOnce>(from);
+  }
+
+ private:
+  struct Extent {
+    i64 rows, cols;  // from the tile's corner
+
+    TE_DEVICE bool has(u32 first, int turn) const {
+      return first + L::line() < (kColwise ? cols : rows) &&
+             L::block(turn) * kBlock < (kColwise ? rows : cols);
+    }
+  };
+
+  // Only a caller's own `out` can be misaligned.
+  TE_DEVICE void store_anywhere(const Codes& codes, u8* to) const {
+    if (aligned_) return codes.store(to);
+    u64 bytes = bit_cast<u64>(codes);
+    TE_ROLLED
+    for (int i = 0; i < int(sizeof(Codes)); ++i, bytes >>= 8) to[i] = bytes;
+  }
+
+  const ScaleGrid& grid_;
+  u8* codes_;
+  e4m3* scale_;
+  i64 pitch_;
+  u64 first_line_, first_block_;
+  bool aligned_, whole_;
+  Extent values_, scales_;
+};
+
 template <class Cfg, int kParts>
 class Cast : public HoldsRounded<Cfg> {
   using G = Geometry<Cfg>;
+  using T = typename Cfg::Held;
   static constexpr bool kSquare = Cfg::kBlockRows > 1;
 
  public:
   using Tensor = MeasuredArgs;
   struct Shared {
     SharedTile<Cfg> tile[kParts];
-    float patch_amax[kParts][G::kDown][G::kAcross];  // for square blocks
+    alignas(8) float patch_amax[kParts][G::kDown][G::kAcross];  // for square blocks
   };
 
-  // The amax that was measured may be of values that were not yet rounded.
   template <class Args>
   TE_DEVICE Cast(const Args& args, Shared& shared) : shared_(shared) {
-    const Floats<1> measured{*args.tensor_scale.amax[0]};
-    amax_[0] = widen(narrow<typename Cfg::Held>(measured))[0];
-    amax_[1] = Cfg::kRotates ? *args.tensor_scale.amax[1] : amax_[0];
     if (blockIdx.x == 0 && threadIdx.x < 2) {
-      if (float* kept = args.tensor_scale.kept[threadIdx.x])
-        *kept = threadIdx.x ? amax_[1] : amax_[0];
+      begin(args, {});
+      if (float* kept = args.tensor_scale.kept[threadIdx.x]) *kept = amax(threadIdx.x);
     }
+  }
+
+  // Nothing uses these until the tile's own loads are done, so that the two waits overlap.
+  template <class Args>
+  TE_DEVICE void begin(const Args& args, Corner) {
+    measured_ = *args.tensor_scale.amax[0];
+    if constexpr (Cfg::kRotates) rotated_ = *args.tensor_scale.amax[1];
   }
 
   TE_DEVICE void offer(int part, const typename HoldsRounded<Cfg>::Held& patch) {
     shared_.tile[part].put(patch);
     if constexpr (kSquare) {
       shared_.patch_amax[part][G::down()][G::across()] =
-          largest(Floats<Cfg::kPatchRows>::of([&](int r) { return largest(widen(patch.row[r])); }));
+          largest(bit_cast<Pack<T, Cfg::kPatchRows * kPatchCols>>(patch));
     }
   }
 
   template <class Args>
   TE_DEVICE void settle(const Args& args, Corner corner) const {
+    const TensorScale rows(amax(false)), cols = Cfg::kRotates ? TensorScale(amax(true)) : rows;
     TE_ROLLED
     for (int part = 0; part < kParts; ++part) {
-      if constexpr (Cfg::kScalesRows) cast<false>(args, corner, part);
-      if constexpr (Cfg::kScalesCols) cast<true>(args, corner, part);
+      if constexpr (Cfg::kScalesRows) cast<false>(args, corner, part, rows);
+      if constexpr (Cfg::kScalesCols) cast<true>(args, corner, part, cols);
     }
   }
 
  private:
-  // One copy of one part of the tile. A line is a row of the copy, as it is stored.
+  // The amax that was measured may be of values that were not yet rounded.
+  TE_DEVICE float amax(bool colwise) const {
+    return Cfg::kRotates && colwise ? rotated_ : rounded_to<T>(measured_);
+  }
+
+  // One copy of one part of the tile.
   template <bool kColwise, class Args>
-  TE_DEVICE void cast(const Args& args, Corner corner, int part) const {
-    const Target& target = (kColwise ? args.colwise : args.rowwise)[part];
-    const ScaleGrid& grid = kColwise ? args.colwise_scales : args.rowwise_scales;
-    const TensorScale tensor(amax_[kColwise]);
-    const i64 left = corner.col + part * args.cols;  // in the whole result
-    const i64 grid_rows = grid.rows * (kColwise ? kBlock : 1),
-              grid_cols = grid.cols * (kColwise ? 1 : kBlock);
-    // How much of the tile has values, and how much has scales: the grid's padding gets zeros.
-    const int rows = lesser<i64>(args.rows - corner.row, Cfg::kTileRows);
-    const int cols = lesser<i64>(args.cols - corner.col, Cfg::kTileCols);
-    const int scaled_rows = lesser<i64>(grid_rows - corner.row, Cfg::kTileRows);
-    const int scaled_cols =
-        part < kParts - 1 ? cols : lesser<i64>(grid_cols - left, Cfg::kTileCols);
-    u8* const codes = target.data + (kColwise ? corner.col * target.pitch + corner.row / 2
-                                              : corner.row * target.pitch + corner.col / 2);
-    const bool aligned = reinterpret_cast<u64>(target.data) % sizeof(Codes) == 0;
-
-    const auto cast_block = [&](Values v, int row, int col) {
-      if constexpr (kColwise && Cfg::kRotates) v = widen(narrow<Rotated>(rotate(v)));
-      const Scale<e4m3> scale = tensor.of_block(kSquare ? square_amax(part, row, col) : largest(v));
-      const u64 y = corner.row + row, x = left + col;
-      const u64 line = kColwise ? x : y, block = (kColwise ? y : x) / kBlock;
-      Codes result = Cfg::kStochastic ? round_stochastically(v * scale.factor, line, block,
-                                                             tensor.scale, args.tensor_scale.seed)
-                                      : round_to_nearest(v * scale.factor);
-      if (scale.factor == 0) result = {};
-
-      const bool has_values = row < rows && col < cols;
-      if (has_values) {
-        store(result, codes + (kColwise ? col : row) * target.pitch + u32(kColwise ? row : col) / 2,
-              aligned);
+  TE_DEVICE void cast(const Args& args, Corner corner, int part, const TensorScale& tensor) const {
+    using L = Lines<Cfg, kColwise>;
+    constexpr bool kRotates = kColwise && Cfg::kRotates;
+    Writer<Cfg, kParts, kColwise> writer(args, corner, part);
+    TE_ROLLED
+    for (u32 first = 0; first < L::kCount; first += L::kAtOnce) {
+      Block<Select<kRotates, Rotated, T>> x[L::kTurns];
+      float amax[L::kTurns];
+      Scale<e4m3> scales[L::kTurns];
+      TE_UNROLL
+      for (int turn = 0; turn < L::kTurns; ++turn) {
+        const Block<T> taken = shared_.tile[part].template take<kColwise>(first, turn);
+        if constexpr (kRotates) {
+          x[turn] = rotate(taken);
+        } else {
+          x[turn] = taken;
+        }
+        const u32 band = first / kBlock + L::line() / kBlock, block = L::block(turn);
+        amax[turn] = kSquare ? square_amax(part, kColwise ? block : band, kColwise ? band : block)
+                             : largest(x[turn]);
+        scales[turn] = tensor.of_block(amax[turn]);
       }
-      if (row < scaled_rows && col < scaled_cols) {
-        grid.at<e4m3, Cfg::kSwizzled, !kColwise>(kColwise ? block : line, kColwise ? line : block) =
-            has_values ? scale.inverse : e4m3{};
+      Codes codes[L::kTurns];
+      TE_UNROLL
+      for (int turn = 0; turn < L::kTurns; ++turn) {
+        if constexpr (Cfg::kStochastic) {
+          codes[turn] =
+              round_stochastically(x[turn], scales[turn].factor, writer.line(first),
+                                   writer.block(turn), tensor.scale, args.tensor_scale.seed);
+        } else {
+          codes[turn] = round_to_nearest(x[turn], scales[turn].factor, amax[turn]);
+        }
       }
-    };
-    if constexpr (kColwise) {
-      shared_.tile[part].each_column_block(cast_block);
-    } else {
-      shared_.tile[part].each_row_block(cast_block);
+      writer.store(first, codes, scales);
     }
   }
 
-  TE_DEVICE float square_amax(int part, u32 row, u32 col) const {
+  // Of the square that is so many squares from the tile's top and left.
+  TE_DEVICE float square_amax(int part, u32 down, u32 across) const {
     constexpr int kDown = kBlock / Cfg::kPatchRows, kAcross = kBlock / kPatchCols;
-    const u32 top = row / kBlock * kDown, left = col / kBlock * kAcross;
-    return largest(Floats<kDown * kAcross>::of(
-        [&](int i) { return shared_.patch_amax[part][top + i / kAcross][left + i % kAcross]; }));
-  }
-
-  // Only a caller's own `out` can be misaligned.
-  static TE_DEVICE void store(const Codes& codes, u8* to, bool aligned) {
-    if (aligned) return codes.store(to);
-    u64 bytes = bit_cast<u64>(codes);
-    TE_ROLLED
-    for (int i = 0; i < int(sizeof(Codes)); ++i, bytes >>= 8) to[i] = bytes;
+    return largest(Floats<kDown * kAcross>::of([&](int i) {
+      return shared_.patch_amax[part][down * kDown + i / kAcross][across * kAcross + i % kAcross];
+    }));
   }
 
   Shared& shared_;
-  float amax_[2];  // of each copy
+  float measured_, rotated_;
 };
 
 }  // namespace te::nvfp4

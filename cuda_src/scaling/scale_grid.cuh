@@ -25,6 +25,20 @@ struct ScaleGrid {
                                       : swizzle(col, row, row_stride);
     return static_cast<T*>(data)[index];
   }
+
+  // From the scale of any block to that of the fourth after it in its line.
+  template <bool kSwizzled, bool kLinesAreRows>
+  TE_DEVICE i64 four_blocks() const {
+    return kSwizzled ? 512 : 4 * (kLinesAreRows ? col_stride : row_stride);
+  }
+
+  // From the scale of a block in `line` to that of the same block kLines further on.
+  template <bool kSwizzled, bool kLinesAreRows, int kLines>
+  TE_DEVICE i64 lines_on(u32 line) const {
+    static_assert(kLines == 32 || kLines == 64);
+    if constexpr (!kSwizzled) return kLines * (kLinesAreRows ? row_stride : col_stride);
+    return kLines / 8 + (line % 128 + kLines < 128 ? 0 : row_stride * 128 - 16);
+  }
 };
 
 }  // namespace te

@@ -115,6 +115,33 @@ def extreme(x, y, sign):
     return canonical(np.where(first, x, y))
 
 
+def each_half(function, dtype, *pairs):
+    """`function` takes and gives float32."""
+    low, high = (
+        function(*((x >> shift).astype(np.uint16).view(dtype).astype(np.float32) for x in pairs))
+        for shift in (0, 16)
+    )
+    return pair(low, high, dtype)
+
+
+def max_or_nan(x, y):
+    return np.where(np.isnan(x) | np.isnan(y), np.uint32(NAN), extreme(x, y, +1)).view(np.float32)
+
+
+def fma_in_bfloat16(x, y, z):
+    """A term too small for float64's sum can still break a tie, so it is made larger."""
+    product = x.astype(np.float64) * y
+    least = np.where(np.isfinite(product + z), np.maximum(abs(product), abs(z)) * 2.0**-30, 0)
+    total = sum(np.copysign(np.maximum(abs(t), least * (t != 0)), t) for t in (product, z))
+    total = np.where(total == 0, product + z, total)
+    step = 2.0 ** np.maximum(np.frexp(total)[1] - 8, -133)
+    return (np.rint(total / step) * step).astype(np.float32)
+
+
+def min_magnitude(x, y):
+    return np.fmin(abs(x), abs(y)) * np.where(np.signbit(x) == np.signbit(y), 1, np.float32(-1))
+
+
 def join(high, low):
     return high.astype(np.uint64) << 32 | low
 
@@ -132,13 +159,17 @@ def expected_values(gpu):
         "uniform": b[::32].repeat(32),
         "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
         "funnel_shift": ba >> c % 32,
+        "blend_bits": a & c | b & ~c,
+        "multiply_wide": b.astype(np.uint64) * c >> 16,
         "exp2": bits(flush(np.exp2(flush(wide)))),
         "log2": bits(np.log2(flush(wide))),
         "reciprocal": bits(flush(1 / flush(wide))),
         "square_root": bits(np.sqrt(flush(wide))),
         "fmaxf": extreme(x, y, +1),
         "fminf": extreme(x, y, -1),
-        "max_or_nan": np.where(np.isnan(x) | np.isnan(y), NAN, extreme(x, y, +1)),
+        "max_or_nan": bits(max_or_nan(x, y)),
+        "max_or_nan_bf16x2": each_half(max_or_nan, ml_dtypes.bfloat16, a & 0x7FFF7FFF, b),
+        "fma_bf16x2": each_half(fma_in_bfloat16, ml_dtypes.bfloat16, a, b, c),
         "fabsf": a & NAN,
         "sqrtf": bits(np.sqrt(wide)),
         "fmaf": bits(z.astype(np.float64) ** 2 - z * z),
@@ -155,6 +186,7 @@ def expected_values(gpu):
     if gpu.has(Feature.FP8_CONVERSION):
         e4m3 = ml_dtypes.float8_e4m3fn
         low, high = (part.astype(np.uint8).view(e4m3).astype(np.float32) for part in (a, a >> 8))
+        expected["min_magnitude_f16x2"] = each_half(min_magnitude, np.float16, a, b & 0xBFFFBFFF)
         expected["to_e4m3x2"] = pair(x, y, e4m3, saturate=True)
         expected["to_e5m2x2"] = pair(x, y, ml_dtypes.float8_e5m2, saturate=True)
         expected["e4m3x2_to_f16x2"] = pair(low, high, np.float16)

@@ -63,6 +63,21 @@ def test_every_tie_goes_to_the_even_code(kernel_backend):
     assert_parts(kernel_backend, te.quantize(kernel_backend.put(x), PLAIN), expected)
 
 
+@pytest.mark.parametrize("amax", [2688, 3.5, 4.71875, 1e-20, 3e38])
+def test_every_scale_meets_the_values_below_it(kernel_backend, amax):
+    """Products come within an ulp of ties, and under subnormal scales they go past 6."""
+    rng, top = np.random.default_rng(0), int(np.array(amax, BF16).view(np.uint16))
+    largest = top - np.arange(20 * 128).repeat(4)[:, None]  # 20 binades, as bits of bfloat16
+    bits = largest - rng.integers(0, 5 * 128, (len(largest), 16)) * (np.arange(16) > 0)
+    signed = rng.permuted(bits, axis=1) | rng.integers(0, 2, bits.shape) << 15
+    x = signed.astype(np.uint16).view(BF16).reshape(-1, 128)
+    before = abs(formula.scaled(x)[0])
+    assert before.max() > 8
+    assert ((before > 6.5) & (before < 7)).any()
+    q = te.quantize(kernel_backend.put(x), PLAIN)
+    assert_parts(kernel_backend, q, formula.expected(x, PLAIN))
+
+
 def test_bytes_and_scales_are_torchaos(backend):
     """It floors a scale at E4M3's least normal value, and the recipe has no floor."""
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
@@ -86,6 +101,14 @@ def test_views_and_wide_types(kernel_backend):
     assert_parts(kernel_backend, q, formula.expected(x, how))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_other_types_are_rotated_and_drawn_alike(kernel_backend, dtype):
+    x = spread(147, 272, dtype)
+    q = te.quantize(kernel_backend.put(x), GRADIENT)
+    assert_parts(kernel_backend, q, on_host(te.quantize, x, GRADIENT))
+
+
+@pytest.mark.every_arch
 @pytest.mark.parametrize("how", [WEIGHT, GRADIENT], ids=["weight", "gradient"])
 def test_kernels_match_the_reference_on_extreme_values(kernel_backend, how):
     wild = hostile(136, 256)

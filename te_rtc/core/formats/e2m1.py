@@ -1,4 +1,4 @@
-"""The arithmetic of cuda_src/nvfp4/block.cuh in NumPy, to the bit.
+"""The arithmetic of cuda_src/nvfp4/block.cuh and rounding.cuh in NumPy, to the bit.
 
 Arrays of values and of codes have a block of 16 along their last axis.
 """
@@ -13,7 +13,8 @@ BLOCK = 16
 _VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _SIGN, _LARGEST = 8, 7
 _LEAST_TENSOR_SCALE = np.float32(2**-90)
-_DRAWS = 256  # that stochastic rounding chooses among
+_DRAWS = 512  # that stochastic rounding chooses among
+_TO_FIXED = np.float32(2**-14)  # after which a float16's bits count the codes in 512ths
 # Transformer Engine's signs, with the 1 / 4 that makes the transform orthogonal.
 _SIGNS = np.array([-0.25 if 0xD7E8 >> i & 1 else 0.25 for i in range(BLOCK)], np.float32)
 
@@ -26,28 +27,26 @@ def tensor_scale(amax: HostArray) -> HostArray:
     return np.maximum(amax.reshape(()) / np.float32(e2m1.max * e4m3.max), _LEAST_TENSOR_SCALE)
 
 
-def _position(scaled: HostArray) -> HostArray:
-    """The magnitude on the scale of the codes, which is linear between any two."""
-    m = np.abs(scaled).astype(np.float64)
-    return np.fmin(np.minimum(np.minimum(2 * m, m + 2), m / 2 + 4), _LARGEST)
-
-
 def nearest(scaled: HostArray) -> HostArray:
     """The codes. A tie goes to the even one, and overflow saturates."""
-    return _signed(np.rint(_position(scaled)), scaled)
+    m = np.abs(scaled).astype(np.float64)
+    position = np.fmin(np.minimum(np.minimum(2 * m, m + 2), m / 2 + 4), _LARGEST)
+    return _signed(np.rint(position), scaled)
 
 
-def stochastic(scaled: HostArray, scale: HostArray, seed: int) -> HostArray:
-    """The codes of [lines, blocks, 16] values under the tensor's `scale`, each up or down by lot.
+def stochastic(blocks: HostArray, factor: HostArray, scale: HostArray, seed: int) -> HostArray:
+    """The codes of [lines, blocks, 16] values times `factor`, each up or down by lot.
 
-    A block's draws follow from the seed, its place, its magnitudes and `scale`.
+    A block's draws follow from the seed, its place, its scaled values and the tensor's `scale`.
     """
-    fixed = np.rint(_position(scaled) * _DRAWS).astype(np.uint32)
-    line, block = np.indices(scaled.shape[:2])
-    counter = block, line, fixed.sum(-1), scale.view(np.uint32)
-    words = philox(counter, (seed & 0xFFFFFFFF, seed >> 32))
-    draws = np.stack(words, -1).astype("<u4").view(np.uint8)
-    return _signed((fixed + draws) // _DRAWS, scaled)
+    most = e2m1.max * _TO_FIXED
+    scaled = np.clip(blocks * (factor * _TO_FIXED), -most, most)
+    fixed = scaled.astype(np.float16).view(np.uint16).astype(np.uint32)
+    line, block = np.indices(blocks.shape[:2])
+    total = (fixed << np.tile(np.uint32([0, 0, 16, 16]), 4)).sum(-1, np.uint32)
+    words = philox((block, line, total, scale.view(np.uint32)), (seed & 0xFFFFFFFF, seed >> 32))
+    draws = np.stack([word >> shift for word in words for shift in (0, 7, 16, 23)], -1) % _DRAWS
+    return _signed(((fixed & 0x7FFF) + draws) // _DRAWS, scaled)
 
 
 def _signed(magnitudes: HostArray, values: HostArray) -> HostArray:

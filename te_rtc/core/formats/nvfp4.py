@@ -98,9 +98,10 @@ class Nvfp4Format(QuantFormat):
             largest = squares.max(1).repeat(BLOCK, 0)
         scale = e2m1.tensor_scale(amax)
         factor, inverse = self.scale_for(largest[:count], held, scale)
-        scaled = blocks[:count] * factor[..., None]
-        seed = self.seed
-        codes = e2m1.nearest(scaled) if seed is None else e2m1.stochastic(scaled, scale, seed)
+        if self.seed is None:
+            codes = e2m1.nearest(blocks[:count] * factor[..., None])
+        else:
+            codes = e2m1.stochastic(blocks[:count], factor[..., None], scale, self.seed)
         codes[~np.isfinite(factor)] = 0  # under a scale of 0 or NaN
         stored = layout.store(inverse.T if colwise else inverse)
         return Cast(e2m1.pack(codes), stored, amax if colwise and self.hadamard else None)

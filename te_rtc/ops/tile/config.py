@@ -86,7 +86,7 @@ class TileConfig:
         boxes = staged * rows * cols * self.output.size
         cells = 0
         if self.scaling in (Scaling.NVFP4, Scaling.ROTATED_AMAX):
-            boxes, cells = (rows * cols + 64) * self.held.size, self.threads
+            boxes, cells = rows * (cols * self.held.size + 18), self.threads  # with its padding
         elif self.scaling is Scaling.LINE:
             cells = rows + cols
         elif self.scaling is Scaling.LINE_AMAX:

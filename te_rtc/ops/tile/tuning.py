@@ -13,6 +13,7 @@ from te_rtc.ops.tile.job import TileJob
 
 _TMA_MAX_EXTENT = 2**31 - 256  # coordinates are 32-bit, and the last tile overhangs
 _TMA_MAX_PITCH = 2**40
+_SHARED_FOR_SIX_TILES = 217 << 10  # of NVFP4
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def choose(gpu: Gpu, job: TileJob) -> Tuning:
     inputs = job.values.inputs
     transposed = job.colwise is not None and job.transposes
     if job.packing > 1:
-        return _for_nvfp4(job)
+        return _for_nvfp4(gpu, job)
     if not all(matrix.has_contiguous_rows and _is_whole_packs(matrix) for matrix in inputs):
         # Each run of an unaligned result has two partial sectors: make the runs long.
         tuning = Tuning(256, 64, 8) if transposed else Tuning(64, 128, 8)
@@ -51,23 +52,22 @@ def choose(gpu: Gpu, job: TileJob) -> Tuning:
     return _fitted(gpu, job, tuning)
 
 
-def _for_nvfp4(job: TileJob) -> Tuning:
-    """These tiles have not been timed.
+def _for_nvfp4(gpu: Gpu, job: TileJob) -> Tuning:
+    """These tiles were chosen by counting instructions, and not by timing.
 
     They assume that arithmetic is the limit, and they write each copy in runs of whole sectors.
 
     The values stop in shared memory anyway, where a ring would leave room for fewer blocks.
     """
-    values = job.values
-    if (
-        len(values.inputs) == 1
-        and values.inputs[0].dtype.size == 2
-        and job.held is not dtypes.float32
-    ):
-        return Tuning(
-            128, 128, 8, stages=0, registers=80 if values.transform == "Identity" else 128
-        )
-    return Tuning(64, 128, 4, stages=0)
+    first, *others = job.values.inputs
+    if others or first.dtype.size != 2 or job.held is dtypes.float32:
+        return Tuning(64, 128, 4, stages=0)
+    if job.values.transform != "Identity":
+        return Tuning(128, 128, 8, stages=0)
+    # Tall patches halve the threads that repeat a tile's set-up, so an SM must hold more tiles.
+    plain = first.has_contiguous_rows and _is_whole_packs(first) and not job.dbias
+    tall = plain and gpu.shared_bytes >= _SHARED_FOR_SIX_TILES
+    return Tuning(128, 128, 16 if tall else 8, stages=0, registers=80)
 
 
 def _for_several_inputs(job: TileJob, transposed: bool) -> Tuning:
@@ -164,9 +164,10 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
     if config.shared_bytes > gpu.shared_bytes and tuning.stages > 0:
         return configure(gpu, job, replace(tuning, stages=tuning.stages - 1))
     registers = tuning.registers
-    if config.load is not Load.TMA:  # patches wait in registers, as do the values of blocks
+    # Patches wait in registers, as do the values of blocks, but for NVFP4's.
+    if config.load is not Load.TMA and job.packing == 1:
         words = config.patch_rows * PATCH_COLS * source.size // 4
-        words *= len(values.inputs) + values.parts * (job.block is not None and job.packing == 1)
+        words *= len(values.inputs) + values.parts * (job.block is not None)
         if words > 32:
             registers = 128 if words <= 96 else 255
     if job.recasts:  # it seldom runs, and is best off with few blocks to start

@@ -46,6 +46,23 @@ using E4m3 = Format<4, 3, 0x7e>;
 using E5m2 = Format<5, 2, 0x7b>;
 using E2m1 = Format<2, 1, 0x7>;
 
+// f of each half of some pairs of BF16.
+u32 each_bf16(auto f, auto... pairs) {
+  return Bf16::encode(f(bit_cast<float>(pairs << 16)...), f(bit_cast<float>(pairs & 0xffff0000)...));
+}
+
+// a b + c, where the product is exact, with the last bit set if the sum is not. Rounding that to
+// fewer bits is the same as rounding only once.
+float fma_to_odd(double a, double b, double c) {
+  const double product = a * b, sum = product + c;
+  const float near = sum;
+  if (!std::isfinite(near)) return near;
+  const double part = sum - product, lost = (product - (sum - part)) + (c - part);
+  const double rest = (sum - near) + lost;
+  if (rest == 0 || bit_cast<u32>(near) % 2) return near;
+  return std::nextafter(near, rest > 0 ? INFINITY : -INFINITY);
+}
+
 template <class T>
 T exchange(T* target, auto update) {
   require_aligned(target, sizeof(T), "atomic");
@@ -83,9 +100,18 @@ u32 permute_bytes(u32 low, u32 high, u32 selector) {
 
 u32 funnel_shift(u32 low, u32 high, u32 bits) { return (u64{high} << 32 | low) >> bits % 32; }
 
+u32 blend_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+
 float max_or_nan(float a, float b) {
   return std::isnan(a) || std::isnan(b) ? bit_cast<float>(kNan) : larger(a, b);
 }
+
+u32 abs_bf16x2(u32 a) {
+  return each_bf16([](float x) { return std::abs(x); }, a);
+}
+
+u32 max_or_nan_bf16x2(u32 a, u32 b) { return each_bf16(max_or_nan, a, b); }
+u32 fma_bf16x2(u32 a, u32 b, u32 c) { return each_bf16(fma_to_odd, a, b, c); }
 
 float exp2(float x) { return approximate(std::exp2(double{flush(x)})); }
 
@@ -104,6 +130,14 @@ float from_f16(u16 bits) {
   if ((bits & 0x7fff) > 0x7c00) return bit_cast<float>(kNan);
   if ((bits & 0x7fff) == 0x7c00) return bits & F16::kSign ? -INFINITY : INFINITY;
   return F16::decode_finite(bits);
+}
+
+u32 min_magnitude_f16x2(u32 a, u32 b) {
+  const auto half = [](u16 x, u16 y) {
+    const float least = smaller(from_f16(x & 0x7fff), from_f16(y & 0x7fff));
+    return (x ^ y) & F16::kSign ? -least : least;
+  };
+  return F16::encode(half(a, b), half(a >> 16, b >> 16));
 }
 
 u32 e4m3x2_to_f16x2(u16 pair) {

@@ -30,6 +30,8 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put(ptx::uniform(b));
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
+  put(ptx::blend_bits(c, a, b));
+  put(ptx::multiply_wide(b, c) >> 16);
   put_float(ptx::exp2(x));
   put_float(ptx::log2(x));
   put_float(ptx::reciprocal(x));
@@ -37,6 +39,8 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put_float(fmaxf(x, y));
   put_float(fminf(x, y));
   put_float(ptx::max_or_nan(x, y));
+  put(ptx::max_or_nan_bf16x2(ptx::abs_bf16x2(a), b));  // a NaN's magnitude is any NaN
+  put(ptx::fma_bf16x2(a, b, c));
   put_float(fabsf(x));
   put_float(sqrtf(x));
   put_float(fmaf(z, z, -(z * z)));
@@ -65,6 +69,7 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   ptx::atomic_add(args.totals + 2, bc);
 
 #if TE_HAS_FP8_CONVERSION
+  put(ptx::min_magnitude_f16x2(a, b & 0xbfffbfff));  // b is kept finite
   put(ptx::to_e4m3x2(x, y));
   put(ptx::to_e5m2x2(x, y));
   put(ptx::e4m3x2_to_f16x2(u16(a)));

@@ -53,8 +53,18 @@ bool elect_one();
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 // __funnelshift_r
 u32 funnel_shift(u32 low, u32 high, u32 bits);
+// lop3.b32
+u32 blend_bits(u32 mask, u32 a, u32 b);
+// mul.wide.u32
+inline u64 multiply_wide(u32 a, u32 b) { return u64{a} * b; }
 // max.NaN.f32
 float max_or_nan(float a, float b);
+// abs.bf16x2
+u32 abs_bf16x2(u32 a);
+// max.NaN.bf16x2
+u32 max_or_nan_bf16x2(u32 a, u32 b);
+// fma.rn.bf16x2
+u32 fma_bf16x2(u32 a, u32 b, u32 c);
 // ex2.approx.ftz.f32
 float exp2(float x);
 // lg2.approx.ftz.f32
@@ -71,6 +81,8 @@ u32 to_bf16x2(float low, float high);
 float from_f16(u16 bits);
 
 #if TE_HAS_FP8_CONVERSION
+// min.xorsign.abs.f16x2
+u32 min_magnitude_f16x2(u32 a, u32 b);
 // cvt.rn.satfinite.e4m3x2.f32
 u16 to_e4m3x2(float low, float high);
 // cvt.rn.satfinite.e5m2x2.f32
