@@ -43,7 +43,7 @@ def stochastic(blocks: HostArray, factor: HostArray, scale: HostArray, seed: int
     scaled = np.clip(blocks * (factor * _TO_FIXED), -most, most)
     fixed = scaled.astype(np.float16).view(np.uint16).astype(np.uint32)
     line, block = np.indices(blocks.shape[:2])
-    total = (fixed << np.tile(np.uint32([0, 0, 16, 16]), 4)).sum(-1, np.uint32)
+    total = (fixed << np.array([0, 0, 16, 16] * 4, np.uint32)).sum(-1, np.uint32)
     words = philox((block, line, total, scale.view(np.uint32)), (seed & 0xFFFFFFFF, seed >> 32))
     draws = np.stack([word >> shift for word in words for shift in (0, 7, 16, 23)], -1) % _DRAWS
     return _signed(((fixed & 0x7FFF) + draws) // _DRAWS, scaled)
