@@ -92,6 +92,16 @@ class Lane {
     return packed;
   }
 
+  // Like `load`, for packs that are whole vectors, but it only starts to copy pack p to *to(p).
+  template <class T, class F>
+  TE_DEVICE void copy_async(const T* head, F to) const {
+    static_assert(sizeof(Pack<T, kWidth>) == kVectorBytes);
+    TE_UNROLL
+    for (int p = 0; p < kPacks; ++p) {
+      ptx::copy_async_or_zero(to(p), head + (holds(p) ? channel(p) : 0), holds(p));
+    }
+  }
+
   template <class T>
   TE_DEVICE Packed<T> load_head(const Strided<const T>& array, const Team& team, int i) const {
     return load(array.at(team, i), array.channel);

@@ -19,6 +19,7 @@ F32 = np.float32
 FORMS = {
     "vectors": (128, 128, BF16, BF16, False),
     "partial with idle lanes": (88, 48, np.float16, F32, True),
+    "vectors with idle lanes": (72, 32, BF16, F32, False),
     "odd, several slots": (71, 22, BF16, BF16, True),
     "float32 in short accesses": (20, 12, F32, BF16, False),
 }

@@ -32,6 +32,7 @@ class RopeConfig:
     slots: int  # to a lane
     heads: int  # to a team
     resident: int  # blocks that an SM must hold, which bounds a thread's registers
+    prefetches: bool  # whether QK-norm's gradient copies its next heads to shared memory
     threads: int = _THREADS
 
 
@@ -89,6 +90,7 @@ class RopeJob:
         lanes = min(WARP, 1 << (slots_of_head - 1).bit_length())
         slots, inputs = ceil_div(slots_of_head, lanes), 2 if self.x else 1
         weight = (self.gamma or self.source).dtype
+        whole_vectors = width * self.source.dtype.size == VECTOR_BYTES
         return RopeConfig(
             input=self.source.dtype,
             table=self.cos.dtype,
@@ -104,6 +106,7 @@ class RopeJob:
             slots=slots,
             heads=max(1, _LOADS // (2 * slots * inputs)),
             resident=1 if slots > 1 else 3 if self.x else 4,
+            prefetches=bool(self.x) and slots == 1 and whole_vectors,
         )
 
     def operands(self, config: RopeConfig) -> tuple[int, tuple[Argument, ...]]:
@@ -136,11 +139,13 @@ def plan_norm_backward(gpu: Gpu, job: RopeJob, dgamma: Buffer) -> Plan:
     config = job.configure(transpose=True)
     blocks, members = job.operands(config)
     blocks = min(blocks, gpu.sms * max(2, config.resident))
+    sums = config.threads // config.lanes * config.dim * float32.size
+    prefetched = config.prefetches * config.threads * _LOADS * VECTOR_BYTES
     launch = Launch(
         Kernel("rope/norm_backward.cu", "rope_norm_backward", config),
         blocks,
         config.threads,
         (members, job.operand(job.x), PARTIAL_SUMS),
-        shared_bytes=config.threads // config.lanes * config.dim * float32.size,
+        shared_bytes=sums + prefetched,
     )
     return Plan((launch,)) + sum_rows(blocks, config.dim, (dgamma.pointer,), dgamma.dtype)
