@@ -15,6 +15,7 @@ from torch import Tensor, nn
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
+_is_profiling = torch.autograd._profiler_enabled
 
 
 def cuda_allocator(shape: Any, strides: Any, dtype: torch.dtype) -> Callable[[], Tensor]:
@@ -35,6 +36,15 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 # The id of the backward pass that this thread is working for, or -1.
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def needs_autograd() -> bool:
+    """Whether a call must go through its autograd.Function even though no input needs a gradient.
+
+    The profiler and torch.jit.trace see the call only that way, and it refuses a dual tensor.
+    """
+    is_watched = _is_profiling() or torch._C._is_tracing()
+    return bool(is_watched or torch.autograd.forward_ad._current_level >= 0)
 
 
 def unwatched() -> AbstractContextManager[Any]:
@@ -230,6 +240,12 @@ def buffers(module: nn.Module) -> dict[str, Any]:
 def parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters, including those that are None."""
     return module._parameters  # type: ignore[no-any-return]
+
+
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which reaches a parameter only after the ordinary look-up has failed."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
 
 
 def children(module: nn.Module) -> dict[str, Any]:

@@ -55,7 +55,10 @@ def differentiable(name: str, rule: Rule) -> Callable[..., Any]:
         else:
             needs_grad = _needs_grad(tensors)
             forward, addresses = passes.prepare_forward(rule, structure, needs_grad, tensors)
-            results = run_eagerly(forward, addresses, *tensors)
+            if True in needs_grad or torch_private.needs_autograd():
+                results = run_eagerly(forward, addresses, *tensors)
+            else:
+                results = passes.run_inference(forward, addresses)
         for observe in _observers:
             observe(rule, args, options, results)
         return results

@@ -163,12 +163,22 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, forward: Forward, addresses: list[int], *tensors: Tensor) -> Any:
         program, outputs = forward.program, forward.run(addresses)
         save(ctx, program, (*tensors, *outputs))
-        return tuple(outputs[: len(program.results)]) if program.returns_tuple else outputs[0]
+        return _results(program, outputs)
 
     @staticmethod
     @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *gradients(ctx, grads, run_backward)
+
+
+@torch_private.never_compiled
+def run_inference(forward: Forward, addresses: list[int]) -> Any:
+    """For inputs of which none needs a gradient."""
+    return _results(forward.program, forward.run(addresses))
+
+
+def _results(program: Program, outputs: list[Tensor]) -> Any:
+    return tuple(outputs[: len(program.results)]) if program.returns_tuple else outputs[0]
 
 
 def eager_function(name: str) -> Callable[..., Any]:

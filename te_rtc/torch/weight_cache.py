@@ -19,15 +19,15 @@ from te_rtc.training.linear import Cast
 _sources = WeakIdKeyDictionary()  # for each cast's data, its weight's parts and their stamps
 
 
-def _is_fresh(data: Tensor) -> bool:
-    parts, stamps = _sources[data]
-    return bool(stamps == list(map(torch_private.stamp, parts)))
+def _stamps(parts: Sequence[Tensor]) -> list[object]:
+    return list(map(torch_private.stamp, parts))
 
 
 @dataclass(frozen=True)
 class CachedWeight:
     parts: tuple[Tensor, ...]
     cast: Cast
+    stamps: list[object]
 
     @staticmethod
     def of(parts: tuple[Tensor, ...], recipe: Recipe, layout: Layout) -> "CachedWeight | None":
@@ -42,8 +42,8 @@ class CachedWeight:
         if any(p.is_meta or p.is_inference() or p.dtype != parts[0].dtype for p in parts):
             return None
         q = quantize_stacked(parts, recipe.quantizer("weight", layout), guesses_for(parts, recipe))
-        _sources[q.data] = parts, list(map(torch_private.stamp, parts))
-        return CachedWeight(parts, Cast.of(q))
+        _sources[q.data] = parts, (stamps := _stamps(parts))
+        return CachedWeight(parts, Cast.of(q), stamps)
 
     def cast_of(self, parts: tuple[Tensor, ...]) -> Cast | None:
         """None unless `parts` are the same tensors as then, and have not changed since."""
@@ -52,12 +52,13 @@ class CachedWeight:
         for part, original in zip(parts, self.parts, strict=True):
             if part is not original:
                 return None
-        return self.cast if torch.compiler.is_compiling() or _is_fresh(self.cast.data) else None
+        return self.cast if torch.compiler.is_compiling() or self.stamps == _stamps(parts) else None
 
 
 def require_fresh(tensors: Sequence[Tensor]) -> None:
     """A compiled graph has no guard on changes in place, so its operators look for themselves."""
-    if _sources and not all(_is_fresh(tensor) for tensor in tensors if tensor in _sources):
+    sources = [_sources[tensor] for tensor in tensors if tensor in _sources] if _sources else ()
+    if any(stamps != _stamps(parts) for parts, stamps in sources):
         raise RuntimeError(
             "a weight changed inside cached_weights, and this compiled pass would use its old "
             "values; change weights outside the block"

@@ -114,8 +114,8 @@ class LowRank:
             *tops, total = accumulate((block.shape[0] for block in blocks), initial=0)
             places = [Place(top, 0, each.scale) for each, top in zip(adapters, tops, strict=True)]
             stacked = assemble(blocks, places, (total, rank), dtype)
-            for (each, block), top in zip(pairs, tops, strict=True):
-                each.up.add_grad(stacked.narrow(0, top, block.shape[0]))
+            for each, top in zip(adapters, tops, strict=True):
+                each.up.add_grad(_rows_for(each.up, stacked, top))
 
     def _share_out_downs(self, dhidden: Array, x: Array, run: _Run) -> None:
         offsets = (start - run.start for start in self._starts)
@@ -123,7 +123,13 @@ class LowRank:
         downs = [(each.down, at) for each, at in placed if 0 <= at < run.length]
         whole = gemm(dhidden, x, trans_a=True, dtype=common_dtype([down for down, _ in downs]))
         for down, at in downs:
-            down.add_grad(whole.narrow(0, at, down.array.shape[0]))
+            down.add_grad(_rows_for(down, whole, at))
+
+
+def _rows_for(matrix: Value, gradients: Array, top: int) -> Array:
+    """Each view costs the host time in every backward pass, so none is made of all the rows."""
+    rows = matrix.array.shape[0]
+    return gradients if rows == gradients.shape[0] else gradients.narrow(0, top, rows)
 
 
 def _alike(parts: Sequence[Value]) -> list[Array]:

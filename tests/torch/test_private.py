@@ -38,6 +38,25 @@ def test_dispatch_modes():
     assert torch_private.dispatch_modes() == 0
 
 
+def test_what_needs_autograd_where_no_gradient_does():
+    for context in torch.autograd.forward_ad.dual_level(), torch.profiler.profile():
+        with context:
+            assert torch_private.needs_autograd()
+        assert not torch_private.needs_autograd()
+    traced = torch.jit.trace(
+        lambda x: x * torch_private.needs_autograd(), torch.ones(()), check_trace=False
+    )
+    assert traced(torch.ones(())) == 1
+
+
+def test_a_parameter_is_found_even_if_it_is_computed():
+    layer = nn.Linear(2, 2, bias=False)
+    assert torch_private.parameter_of(layer, "weight") is layer.weight
+    assert torch_private.parameter_of(layer, "bias") is None
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.ReLU())
+    assert torch.equal(torch_private.parameter_of(layer, "weight"), layer.weight)
+
+
 def test_the_backward_pass_and_its_end():
     seen = []
 

@@ -25,19 +25,14 @@ def is_lora_of(holder: Any, layer: nn.Module) -> bool:
         return False
     if is_intercepted(holder) or (holder.merged and holder.disable_adapters):  # it would unmerge
         return False
-    own = children(holder)
-    for name in _active(holder):
-        down, up, dropout = [children(own[each])[name] for each in _MEMBERS]
+    for name, down, up, dropout in _active(holder):
         if name in holder.lora_variant or type(dropout) not in (nn.Identity, nn.Dropout):
             return False
-        if not isinstance(holder.scaling[name], int | float):  # hot-swapping makes it a tensor
+        if not isinstance(holder.scaling[name], (int, float)):  # hot-swapping makes it a tensor
             return False
         if is_intercepted(dropout) or not (_is_matrix(down) and _is_matrix(up)):
             return False
     return True
-
-
-_MEMBERS = "lora_A", "lora_B", "lora_dropout"
 
 
 def _is_wrapper(module: Any) -> bool:
@@ -54,11 +49,14 @@ def _is_matrix(layer: nn.Module) -> bool:
     return own["bias"] is None and type(own["weight"]) is nn.Parameter
 
 
-def _active(holder: Any) -> list[str]:
+def _active(holder: Any) -> list[tuple[str, Any, Any, Any]]:
+    """The name, the two linear layers and the dropout of each adapter that a pass computes."""
     if holder.merged or holder.disable_adapters:
         return []
-    known = children(children(holder)["lora_A"])
-    return [name for name in holder.active_adapters if name in known]
+    own = children(holder)
+    downs, ups = children(own["lora_A"]), children(own["lora_B"])
+    dropouts, names = children(own["lora_dropout"]), holder.active_adapters
+    return [(name, downs[name], ups[name], dropouts[name]) for name in names if name in downs]
 
 
 def with_adapters(record: Dense, *holders: Sequence[Any]) -> Dense:
@@ -77,8 +75,7 @@ def _adapted(linear: Linear, holders: Sequence[Any]) -> Linear:
     adapters, first = [], 0
     for holder in holders:
         own = children(holder)
-        for name in _active(holder) if "base_layer" in own else ():
-            down, up, dropout = [children(own[each])[name] for each in _MEMBERS]
+        for name, down, up, dropout in _active(holder) if "base_layer" in own else ():
             rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
             matrices = parameters(down)["weight"], parameters(up)["weight"]
             adapters.append(Adapter(*matrices, holder.scaling[name], first, rate))

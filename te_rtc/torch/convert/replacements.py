@@ -4,13 +4,19 @@ A module's new class derives from both the replacement and its original class. S
 the module or one of its parameters, or asks `isinstance` of it, sees no change.
 """
 
+from collections.abc import Sequence
 from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from te_rtc.interop.torch_private import autocasts_to_float32, children, is_intercepted
+from te_rtc.interop.torch_private import (
+    autocasts_to_float32,
+    children,
+    is_intercepted,
+    parameter_of,
+)
 from te_rtc.torch import functional
 from te_rtc.torch.convert.hooks import rebind_forward
 from te_rtc.torch.convert.lora import is_lora_of, with_adapters
@@ -136,7 +142,8 @@ class FusedRmsNorm(Replacement):
         return "fused RMSNorm"
 
     def _norm_record(self) -> Norm:
-        return Norm(self.weight, None, self._formula.eps, self._formula.zero_centered_gamma)
+        formula = self._formula
+        return Norm(parameter_of(self, "weight"), None, formula.eps, formula.zero_centered_gamma)
 
 
 class FusedNorm(Replacement):
@@ -182,8 +189,8 @@ class Fp8Linear(Fp8Replacement):
     _shared_input: SharedInput | None = None
 
     def _gemm_parameters(self) -> list[Parts]:
-        bias = self.bias
-        return [((self.weight,), () if bias is None else (bias,))]
+        bias = parameter_of(self, "bias")
+        return [((parameter_of(self, "weight"),), () if bias is None else (bias,))]
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         x = _argument(args, kwargs)
@@ -203,15 +210,18 @@ class Fp8Linear(Fp8Replacement):
 
     def _sizes(self) -> tuple[int, int]:
         """The numbers of input and output features."""
-        rows, columns = self.weight.shape
+        rows, columns = parameter_of(self, "weight").shape
         return (rows, columns) if self.transposed else (columns, rows)
+
+    def _has_bias(self) -> bool:
+        return parameter_of(self, "bias") is not None
 
     def _is_like(self, other: "Fp8Linear") -> bool:
         """Whether one GEMM can do the work of both."""
         alike = self._literal.text == other._literal.text and not (
             self.transposed or other.transposed
         )
-        return alike and (self.bias is None) == (other.bias is None)
+        return alike and self._has_bias() == other._has_bias()
 
     def extra_repr(self) -> str:
         inputs, outputs = self._sizes()
@@ -220,6 +230,14 @@ class Fp8Linear(Fp8Replacement):
     def _cast_weights(self) -> None:
         if not self._idle:
             super()._cast_weights()
+
+
+def stacked_parameters(layers: Sequence[Any]) -> Parts:
+    """Of linear layers that share one GEMM."""
+    weights = tuple([parameter_of(layer, "weight") for layer in layers])
+    if not layers[0]._has_bias():
+        return weights, ()
+    return weights, tuple([parameter_of(layer, "bias") for layer in layers])
 
 
 class Fp8GatedMlp(Fp8Replacement):
@@ -250,14 +268,15 @@ class Fp8GatedMlp(Fp8Replacement):
             if changed or not (holder is child or is_lora_of(holder, child)):
                 return False
         gate, up, _ = layers = self._layers()
-        alike = gate.weight.shape == up.weight.shape and (gate.bias is None) == (up.bias is None)
         text = self._literal.text
-        return alike and all(isinstance(x, Fp8Linear) and x._literal.text == text for x in layers)
+        for layer in layers:
+            if not (isinstance(layer, Fp8Linear) and layer._literal.text == text):
+                return False
+        return bool(gate._sizes() == up._sizes() and gate._has_bias() == up._has_bias())
 
     def _gemm_parameters(self) -> list[Parts]:
         gate, up, down = self._layers()
-        biases = () if gate.bias is None else (gate.bias, up.bias)
-        return [((gate.weight, up.weight), biases), *down._gemm_parameters()]
+        return [stacked_parameters((gate, up)), *down._gemm_parameters()]
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         if not self._is_intact():

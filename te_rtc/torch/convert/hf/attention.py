@@ -200,6 +200,9 @@ def _fused(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes q, k and v as [batch, heads, tokens, dim], and gives [batch, tokens, heads, dim]."""
+    settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+    if query.shape[-2] < 2:  # decoding waits for the host, and not for the kernel
+        return _theirs(module, query, key, value, attention_mask, **settings, **others)
     causal, mask = is_causal_unmasked(module, is_causal), attention_mask
     dtype, options = result_dtype(query), None
     if is_checked(module, others) and _suits_our_kernels(query, key, value, mask, causal, others):
@@ -208,11 +211,7 @@ def _fused(
         if options is None and _is_eager(module) and _has_kernels(dtype, dim, dropout):
             options = {"bias": _in_float32_or(dtype, _additive(mask, query))}  # stores no scores
     if options is None:
-        if query.shape[-2] > 1:  # decoding is never in FP8
-            warn_of_16_bits(
-                recipe_within(module), "its dtype, mask or options need the model's own"
-            )
-        settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+        warn_of_16_bits(recipe_within(module), "its dtype, mask or options need the model's own")
         return _theirs(module, query, key, value, mask, **settings, **others)
     options |= {"scale": scaling, "dropout": dropout, "softcap": others.get("softcap")}
     options["sinks"] = _in_float32_or(dtype, others.get("s_aux"))
@@ -239,7 +238,6 @@ def _additive(mask: Any, query: Tensor) -> Tensor | None:
 def _suits_our_kernels(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, others: dict[str, Any]
 ) -> bool:
-    """A single query stays on sdpa: decoding waits for the host, not for the kernel."""
     if any(type(x) is not Tensor or x.ndim != 4 for x in (q, k, v)):
         return False
     if others.get("output_attentions") or others.get("position_bias") is not None:
@@ -247,7 +245,7 @@ def _suits_our_kernels(
     if type(others.get("s_aux")) not in (NoneType, Tensor, nn.Parameter):
         return False
     (batch, _, queries, _), keys = q.shape, k.shape[2]
-    if queries < 2 or k.shape[0] != batch:
+    if k.shape[0] != batch:
         return False
     if mask is None:
         return queries == keys or not causal

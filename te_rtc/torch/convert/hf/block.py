@@ -16,7 +16,7 @@ from te_rtc.torch.convert.hf.attention import CACHE_NAMES
 from te_rtc.torch.convert.hf.families import Family, JoinParts
 from te_rtc.torch.convert.hf.probe import Reading
 from te_rtc.torch.convert.lora import is_lora_of, with_adapters
-from te_rtc.torch.convert.replacements import Disguised
+from te_rtc.torch.convert.replacements import Disguised, stacked_parameters
 from te_rtc.torch.dropout import torch_settings
 from te_rtc.torch.fp8_module import Parts
 from te_rtc.torch.operators import differentiable
@@ -28,6 +28,7 @@ from te_rtc.training.rotary import Rotary
 _whole = differentiable("transformer_block", rules.transformer_block)
 _before_attention = differentiable("before_attention", rules.before_attention)
 _after_attention = differentiable("after_attention", rules.after_attention)
+_PLAIN_SUM = rules.Join()
 
 
 class Link(NamedTuple):
@@ -80,9 +81,11 @@ class FusedBlock(Disguised):
         if not (fusion and call):
             return super().forward(*args, **kwargs)
         x = y = self._run(fusion, call)
+        if not fusion.family.own_mlp:
+            return x
         for name in fusion.family.called:
             y = children(self)[name](y)
-        return x + y if fusion.family.called else x
+        return x + y
 
     def _run(self, fusion: Fusion, call: Call) -> Any:
         x, family, parts = call.x, fusion.family, fusion.parts
@@ -107,7 +110,8 @@ class FusedBlock(Disguised):
         attend = ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation, fusion.eager)
         options = fusion.reading.options | call.handed_on
         o, _ = attend(module, q, k, v, call.mask, dropout=dropout, **options)
-        after = self._after(fusion, joins, torch_settings(0, x, draws=rate > 0)["rng_state"])
+        rng_state = torch_settings(0, x, draws=True)["rng_state"] if rate else None
+        after = self._after(fusion, joins, rng_state)
         return _after_attention(o.reshape(*x.shape[:2], -1), x, after, dtype)
 
     def _is_intact(self, fusion: Fusion) -> bool:
@@ -260,9 +264,7 @@ def _holder(parts: dict[str, Any], path: str) -> nn.Module:
 
 
 def _stacked(fusion: Fusion) -> Parts:
-    layers = [fusion.parts[path] for path in fusion.family.qkv]
-    biases = () if layers[0].bias is None else tuple([layer.bias for layer in layers])
-    return tuple([layer.weight for layer in layers]), biases
+    return stacked_parameters([fusion.parts[path] for path in fusion.family.qkv])
 
 
 def _norm(parts: dict[str, Any], path: str | None) -> Norm | None:
@@ -270,6 +272,8 @@ def _norm(parts: dict[str, Any], path: str | None) -> Norm | None:
 
 
 def _join(parts: dict[str, Any], paths: JoinParts) -> rules.Join:
+    if not any(paths):
+        return _PLAIN_SUM
     dropout = parts[paths.dropout] if paths.dropout else None
     rate = dropout.p if dropout is not None and dropout.training else 0.0
     return rules.Join(rate, _norm(parts, paths.branch_norm), _norm(parts, paths.sum_norm))
