@@ -56,8 +56,6 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   Fragment<Cfg::kValueWidth> o[kFragments]{};
   Bank<Cfg, Cfg::kValueWidth> banks[kFragments];
   OnlineSoftmax<Cfg> softmax[kFragments];
-  TE_UNROLL
-  for (int m = 0; m < kFragments; ++m) softmax[m].start(args.scores, args.split, work);
   for (int tile = tiles.last(); tile >= tiles.first; --tile) {
     await_tiles();
     request_tile<Cfg::kValueDim, Cfg>(shared.v, keys_of(args.v, tile));
@@ -83,6 +81,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kMinBlocks)
   }
   TE_UNROLL
   for (int m = 0; m < kFragments; ++m) {
+    softmax[m].add_sink(o[m], args.scores, args.split, work);
     softmax[m].finish(o[m], banks[m], Scores<Cfg>::gain(args.scores), args.results, args.split,
                       work, query + row + m * kFragmentRows);
   }

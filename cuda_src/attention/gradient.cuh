@@ -23,20 +23,25 @@ TE_DEVICE float of_column(const float* values, int i) {
   return Pack<float, 2>::load(values + Fragment<16>::col(i - i % 2))[i % 2];
 }
 
-// Turns capped scores into the weights, before dropout.
-template <class Cfg, int kCols>
-TE_DEVICE void recompute_weights(Fragment<kCols>& s, const Statistics<kCols>& statistics,
-                                 bool any_large, const Scores<Cfg>& scores, Corner<true> at) {
+// Prepares capped scores, and rebases those of large rows. It first calls visit(half, i, is_large)
+// for each element, if there are any such rows.
+template <class Cfg, int kCols, class F>
+TE_DEVICE void prepare_scores(Fragment<kCols>& s, const Statistics<kCols>& statistics,
+                              bool any_large, const Scores<Cfg>& scores, Corner<true> at, F visit) {
   scores.prepare(s, at, any_large, [&] {
     // The bound keeps weights finite even if the forward pass rounded its scores another way.
-    s.each([&](float& v, int, int i) {
+    s.each([&](float& v, int half, int i) {
       const float top = of_column(statistics.top, i);
+      visit(half, i, top != 0);
       if (top != 0) v = scores.rebase(v, top, kSlack);
     });
   });
-  const float factor = scores.factor();
-  s.each(
-      [&](float& v, int, int i) { v = ptx::exp2(fmaf(v, factor, -of_column(statistics.lse, i))); });
+}
+
+// Of a prepared score in the thread's column i, before dropout.
+template <int kCols>
+TE_DEVICE float weight_of(float score, float factor, const Statistics<kCols>& statistics, int i) {
+  return ptx::exp2(fmaf(score, factor, -of_column(statistics.lse, i)));
 }
 
 // Turns dp into ds, and applies dropout to p.
@@ -50,6 +55,21 @@ TE_DEVICE void differentiate(Fragment<kCols>& p, Fragment<kCols>& dp, const floa
   });
 }
 
+// No score that counts is above its row's lse, which mostly spares a look at the scores.
+template <int kCols>
+TE_DEVICE bool takes_short_cap(const Fragment<kCols>& s, const Statistics<kCols>& statistics,
+                               bool any_large, const ShortCap& cap) {
+  constexpr int kOwn = ceil_div(kCols, kWarpSize);
+  const auto lse = Pack<float, kOwn>::load(statistics.lse + lane_index() * kOwn % kCols);
+  bool low = any_large, high = false;
+  TE_UNROLL
+  for (int i = 0; i < kOwn; ++i) low |= lse[i]<cap.floor, high |= lse[i]> cap.ceiling;
+  if (!ptx::warp_any(low | high)) return true;
+  // One query's NaN must not hide another's score.
+  const bool near = (own_bound(s, 0) <= cap.reach) & (own_bound(s, 1) <= cap.reach);
+  return !ptx::warp_any(low | !near);
+}
+
 // From k q^T in s to the weights, and to ds in dp. `get_dp` puts v do^T there, and is called as
 // late as can be. `any_large` is the statistics', read ahead of time. Without kThroughCap, ds is
 // the gradient of the capped scores.
@@ -57,26 +77,40 @@ template <bool kThroughCap, class Cfg, int kCols, class F>
 TE_DEVICE void score_gradient(Fragment<kCols>& s, Fragment<kCols>& dp,
                               const Statistics<kCols>& statistics, bool any_large,
                               const Scores<Cfg>& scores, Corner<true> at, F get_dp) {
-  scores.cap(s, at);
+  if (Scores<Cfg>::kHasShortCap && takes_short_cap(s, statistics, any_large, scores.short_cap())) {
+    s.each([&](float& v, int, int) { v *= scores.short_cap().fraction.ratio(v); });
+  } else {
+    scores.cap(s, at);
+  }
   if constexpr (!kThroughCap) {
-    recompute_weights(s, statistics, any_large, scores, at);
+    prepare_scores(s, statistics, any_large, scores, at, [](int, int, bool) {});
+    const float factor = scores.factor();
+    s.each([&](float& v, int, int i) { v = weight_of(v, factor, statistics, i); });
     get_dp();
     differentiate(s, dp, statistics.delta, scores, at);
   } else {
-    // No registers are left for tanh's slope, so it goes into dp before the weights replace tanh.
+    // No registers are left for tanh's slope, so it goes into dp before tanh is lost. Where only
+    // the mask follows the cap, that can wait for the exponentials, and run between them.
+    constexpr bool kSlopeWaits = Scores<Cfg>::kHasShortCap;
     get_dp();
     u32 dropped[2]{};
     static_assert(Fragment<kCols>::kPerRow <= 32);
     scores.template each_kept<kCols>(at, [&](int half, int i, bool kept) {
       float& gradient = dp.at(half, i);
-      gradient = tanh_slope<Cfg::kCapsBias>(s.at(half, i)) *
-                 fmaf(kept ? gradient : 0, scores.gain(), -of_column(statistics.delta, i));
+      gradient = fmaf(kept ? gradient : 0, scores.gain(), -of_column(statistics.delta, i));
+      if constexpr (!kSlopeWaits) gradient *= tanh_slope(s.at(half, i));
       dropped[half] |= u32(!kept) << i;
     });
-    recompute_weights(s, statistics, any_large, scores, at);
-    s.each([&](float& weight, int half, int i) {
+    // Rebasing loses tanh too. It leaves each score that counts so near 0 that its slope is 1.
+    prepare_scores(s, statistics, any_large, scores, at, [&](int half, int i, bool is_large) {
+      if constexpr (kSlopeWaits) dp.at(half, i) *= is_large ? tanh_slope(s.at(half, i)) : 1;
+    });
+    const float factor = scores.factor();
+    s.each([&](float& v, int half, int i) {
+      const float weight = weight_of(v, factor, statistics, i);
       dp.at(half, i) *= weight;
-      if (dropped[half] >> i & 1) weight = 0;
+      if constexpr (kSlopeWaits) dp.at(half, i) *= tanh_slope(v);
+      v = dropped[half] >> i & 1 ? 0 : weight;
     });
   }
 }

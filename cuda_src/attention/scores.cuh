@@ -35,6 +35,16 @@ struct alignas(8) LseTerms {
   TE_DEVICE float lse() const { return (top + log_sum) * (1 / kLog2E); }
 };
 
+// A bound that needs no shuffle: the greater of 0 and the thread's own scores in a row. As integers
+// their bits give just that, and from Hopper on one instruction compares three.
+template <int kCols>
+TE_DEVICE float own_bound(const Fragment<kCols>& s, int half) {
+  int bound = 0;
+  TE_UNROLL
+  for (int i = 0; i < s.kPerRow; ++i) bound = greater(bound, bit_cast<int>(s.at(half, i)));
+  return bit_cast<float>(bound);
+}
+
 template <class Cfg>
 class Scores {
   using Bias = typename Cfg::Bias;
@@ -43,11 +53,17 @@ class Scores {
   static constexpr bool kScalesEarly = kBiasedLate || Cfg::kAlibi || !Cfg::kPositiveScale;
 
  public:
+  // Whether only the mask comes between the cap and the exponential. `prepare` is then just the
+  // mask, and may also come before the cap.
+  static constexpr bool kHasShortCap = Cfg::kCapped && !Cfg::kBiased && !kScalesEarly;
+
   TE_DEVICE Scores(const ScoreArgs& args, const Mask& mask, int sequence, int head)
       : args_(args), mask_(mask), sequence_(sequence), head_(head) {}
 
   // Prepared scores times this positive factor are the base-2 logarithms of the weights.
   TE_DEVICE float factor() const { return kScalesEarly ? 1 : scale() * kLog2E; }
+
+  TE_DEVICE const ShortCap& short_cap() const { return args_.cap.short_cap; }
 
   // Comes before `prepare`. Under a cap, it turns q k^T into scores as fractions of the cap.
   template <bool kRowsAreKeys, int kCols>
@@ -56,7 +72,7 @@ class Scores {
       s = {s * args_.cap.scale};
       if constexpr (Cfg::kCapsBias)
         add_bias<Bias>(s, at, args_.bias, sequence_, head_, args_.cap.inverse);
-      apply_tanh<Cfg::kCapsBias>(s);
+      s.each([](float& v, int, int) { v = exact_tanh<Cfg::kCapsBias>(v); });
     }
   }
 

@@ -21,6 +21,9 @@ template <class Cfg, class T = typename Cfg::Element>
 class Sm90Forward {
   using Args = Sm90ForwardArgs<Cfg>;
   static constexpr int kKeys = Cfg::kKeyTile, kConsumers = Cfg::kQueryTile / kGroupRows;
+  // With narrow heads, the assembler moves the exponentials below the wait for the next k. That
+  // would part them from the short cap, which is to run between them.
+  static constexpr bool kAwaitsEarly = Scores<Cfg>::kHasShortCap && Cfg::kValueWidth == 64;
 
  public:
   TE_DEVICE void init() {
@@ -89,7 +92,6 @@ class Sm90Forward {
       Fragment<kKeys> s;
       RegisterTile<T, kKeys> p;
       OnlineSoftmax<Cfg> softmax;
-      softmax.start(args.scores, args.split, work);
       const auto start_scores = [&] {
         turn.await();
         start_matmul<Cfg::kDim, false>(s, q, along(k_[k_ring_.stage(use)]));
@@ -102,9 +104,10 @@ class Sm90Forward {
       // wait for a running matmul above the softmax.
       const auto weigh = [&](int tile) {
         k_ring_.release(use++);
+        if (kAwaitsEarly && tile > own.first) k_ring_.await_full(use);
         softmax.weigh(s, scores, {query, tile * kKeys});
         pin(s);
-        if (tile > own.first) k_ring_.await_full(use);
+        if (!kAwaitsEarly && tile > own.first) k_ring_.await_full(use);
       };
 
       if (own.count) {
@@ -135,6 +138,7 @@ class Sm90Forward {
         v_ring_.release(use - 1);
       }
       skip_to(end);
+      softmax.add_sink(o, args.scores, args.split, work);
       softmax.finish(o, bank, scores.gain(), args.results, args.split, work, query);
     }
   }

@@ -16,43 +16,28 @@ class OnlineSoftmax {
   using Output = Fragment<Cfg::kValueWidth>;
   using OutputBank = Bank<Cfg, Cfg::kValueWidth>;
 
-  // The head's sink counts as a key that came before all others, so no tile pays for it.
-  TE_DEVICE void start(const ScoreArgs& args, const KeySplit<Cfg>& split, const Work& work) {
-    if constexpr (Cfg::kSinks) {
-      if (!split.is_first(work)) return;
-      const float sink = args.sinks.of<typename Cfg::Sink>(work.head), top = fmaxf(sink, top_[0]);
-      const float weight = lane_index() % 4 ? 0 : ptx::exp2(sink - top + kLift);
-      top_ = {top, top};
-      sum_ = {weight, weight};
-    }
-  }
-
   // Turns q k^T into weights. `rescale` must follow, before their matmul with v is added.
   template <int kCols>
   TE_DEVICE void weigh(Fragment<kCols>& s, const Scores<Cfg>& scores, Corner<false> at) {
-    scores.cap(s, at);
-    scores.prepare(s, at);
-    const float factor = scores.factor();
-    rose_ = ptx::warp_any(may_rise(s, 0, factor) | may_rise(s, 1, factor));
-    Floats<2> origin = top_;
-    if (rose_) {
-      TE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const float top = fmaxf(top_[half], across_quad(fold_row(s, half, Max()), Max()) * factor);
-        decay_[half] = ptx::exp2(top_[half] - top);
-        origin[half] = top_[half] = top;
-        sum_[half] *= decay_[half];
+    if constexpr (Scores<Cfg>::kHasShortCap) {
+      Quintic log = scores.short_cap().log;
+      Floats<2> origin;
+      scores.prepare(s, at);
+      if (follow_uncapped(s, scores.short_cap())) {
+        origin = top_;
+      } else {
+        scores.cap(s, at);
+        scores.prepare(s, at);
+        origin = follow(s, scores);
+        log = Quintic::line(scores.factor());
       }
-      if (ptx::warp_any(is_large(0) | is_large(1))) {
-        s.each([&](float& v, int half, int) {
-          if (is_large(half)) v = scores.rebase(v, top_[half]);
-        });
-        origin = origin.of([&](int half) { return is_large(half) ? 0 : top_[half]; });
-      }
+      exponentiate(s, origin, [&](float v) { return log.ratio(v); });
+    } else {
+      scores.cap(s, at);
+      scores.prepare(s, at);
+      const float factor = scores.factor();
+      exponentiate(s, follow(s, scores), [&](float) { return factor; });
     }
-    if constexpr (kLift > 0) origin = origin - kLift;
-    s.each([&](float& v, int half, int) { v = ptx::exp2(fmaf(v, factor, -origin[half])); });
-    sum_ = sum_.of([&](int half) { return sum_[half] + fold_row(s, half, Sum()); });
     scores.template each_kept<kCols>(at, [&](int half, int i, bool kept) {
       if (!kept) s.at(half, i) = 0;
     });
@@ -70,6 +55,21 @@ class OnlineSoftmax {
     sum_ = {};
   }
 
+  // The head's sink counts as a key that comes after all others, so no tile pays for it.
+  TE_DEVICE void add_sink(Output& o, const ScoreArgs& args, const KeySplit<Cfg>& split,
+                          const Work& work) {
+    if constexpr (Cfg::kSinks) {
+      if (!split.is_first(work)) return;
+      const float sink = args.sinks.of<typename Cfg::Sink>(work.head);
+      TE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        raise(half, sink);
+        sum_[half] += lane_index() % 4 ? 0 : ptx::exp2(sink - top_[half] + kLift);
+      }
+      o.each([&](float& v, int half, int) { v *= decay_[half]; });
+    }
+  }
+
   // A row that has seen nothing gets zeros, and a log-sum-exp of -infinity.
   template <class T>
   TE_DEVICE void finish(Output& o, const OutputBank& bank, float gain,
@@ -84,6 +84,66 @@ class OnlineSoftmax {
   }
 
  private:
+  TE_DEVICE void raise(int half, float log) {
+    const float top = fmaxf(top_[half], log);
+    decay_[half] = ptx::exp2(top_[half] - top);
+    top_[half] = top;
+    sum_[half] *= decay_[half];
+  }
+
+  // Lets the tops follow prepared scores, and gives the logarithms that the weights count from.
+  template <int kCols>
+  TE_DEVICE Floats<2> follow(Fragment<kCols>& s, const Scores<Cfg>& scores) {
+    const float factor = scores.factor();
+    rose_ =
+        ptx::warp_any(may_rise(own_bound(s, 0), 0, factor) | may_rise(own_bound(s, 1), 1, factor));
+    Floats<2> origin = top_;
+    if (rose_) {
+      TE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        raise(half, peak_of(s, half) * factor);
+        origin[half] = top_[half];
+      }
+      if (ptx::warp_any(is_large(0) | is_large(1))) {
+        s.each([&](float& v, int half, int) {
+          if (is_large(half)) v = scores.rebase(v, top_[half]);
+        });
+        origin = origin.of([&](int half) { return is_large(half) ? 0 : top_[half]; });
+      }
+    }
+    return origin;
+  }
+
+  // The same for masked q k^T, as a cap keeps the scores' order and only shrinks them. It leaves
+  // the tops as they are, and says false, if the short cap cannot serve this tile.
+  template <int kCols>
+  TE_DEVICE bool follow_uncapped(const Fragment<kCols>& s, const ShortCap& cap) {
+    const Floats<2> bound{own_bound(s, 0), own_bound(s, 1)};
+    const bool far = (bound[0] > cap.reach) | (bound[1] > cap.reach);
+    const auto moves = [&](int half) {
+      return may_rise(bound[half], half, cap.log.first) | (top_[half] < cap.floor);
+    };
+    rose_ = ptx::warp_any(far | moves(0) | moves(1));
+    if (!rose_) return true;
+    if (ptx::warp_any(far)) return false;
+    const auto log = bound.of([&](int half) {
+      const float peak = peak_of(s, half);
+      return fmaxf(top_[half], peak * cap.log.ratio(peak));
+    });
+    if (ptx::warp_any(fminf(log[0], log[1]) < cap.floor)) return false;
+    raise(0, log[0]);
+    raise(1, log[1]);
+    return true;
+  }
+
+  // A score v times factor(v) is the base-2 logarithm of its weight.
+  template <int kCols, class F>
+  TE_DEVICE void exponentiate(Fragment<kCols>& s, Floats<2> origin, F factor) {
+    if constexpr (kLift > 0) origin = origin - kLift;
+    s.each([&](float& v, int half, int) { v = ptx::exp2(fmaf(v, factor(v), -origin[half])); });
+    sum_ = sum_.of([&](int half) { return sum_[half] + fold_row(s, half, Sum()); });
+  }
+
   TE_DEVICE void store_part(const Output& o, const Rows<float>& rows) const {
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -135,15 +195,15 @@ class OnlineSoftmax {
     return Cfg::kLongSums ? multiply_add(banked_sum_, banked_decay(), sum_) : sum_;
   }
 
-  // A bound that needs no shuffle: the greater of 0 and the thread's own scores. As integers their
-  // bits give just that, and from Hopper on one instruction compares three. In a large row it
-  // also holds of each score within 2^-29 of the top in weight, so all that count are rebased.
+  // Whether a score up to `bound` could move the top. In a large row it also holds of each score
+  // within 2^-29 of the top in weight, so all that count are rebased.
+  TE_DEVICE bool may_rise(float bound, int half, float factor) const {
+    return fmaf(bound, factor, -kSlack) > top_[half] * (1 - 32 / kLargeScore);
+  }
+
   template <int kCols>
-  TE_DEVICE bool may_rise(const Fragment<kCols>& s, int half, float factor) const {
-    int bound = 0;
-    TE_UNROLL
-    for (int i = 0; i < s.kPerRow; ++i) bound = greater(bound, bit_cast<int>(s.at(half, i)));
-    return fmaf(bit_cast<float>(bound), factor, -kSlack) > top_[half] * (1 - 32 / kLargeScore);
+  static TE_DEVICE float peak_of(const Fragment<kCols>& s, int half) {
+    return across_quad(fold_row(s, half, Max()), Max());
   }
 
   // Over this thread's part of a row, in two chains so that neither waits for its own results.

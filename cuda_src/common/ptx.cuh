@@ -73,6 +73,12 @@ TE_DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+// Clamps to [0, 1]. NaN gives 0.
+TE_DEVICE float saturate(float x) {
+  asm("cvt.sat.f32.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // ---- Pairs of 16-bit floats, each half by itself. Subnormals are kept.
 
 TE_DEVICE u32 abs_bf16x2(u32 a) {

@@ -167,6 +167,8 @@ def expected_values(gpu):
         "square_root": bits(np.sqrt(flush(wide))),
         "fmaxf": extreme(x, y, +1),
         "fminf": extreme(x, y, -1),
+        "max_or_nan": np.where(np.isnan(x) | np.isnan(y), NAN, extreme(x, y, +1)),
+        "saturate": bits(np.where(x > 0, np.minimum(wide, 1), 0)),
         "max_or_nan": bits(max_or_nan(x, y)),
         "max_or_nan_bf16x2": each_half(max_or_nan, ml_dtypes.bfloat16, a & 0x7FFF7FFF, b),
         "fma_bf16x2": each_half(fma_in_bfloat16, ml_dtypes.bfloat16, a, b, c),

@@ -87,6 +87,61 @@ def test_the_cap_is_exact_at_every_size(backend):
     np.testing.assert_allclose(call.run(backend)["lse"], exact, rtol=2e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("softcap", [10.0, 20.0, 30.0, 50.0, 128.0, 1000.0])
+@pytest.mark.one_arch
+def test_keys_far_below_the_polynomials_reach(softcap, backend):
+    """The polynomial is wrong for them, so it may serve only rows in which they do not count. Each
+    of 8 heads has one key, in each tile of them, whose score steps down to the others'."""
+    case = replace(CAPPED, softcap=softcap, scale=1.0, causal=None, heads=(8, 8), dlse=False)
+    call = Call(replace(case, queries=(16,), keys=(256,)))
+    q, k = call.values["q"], call.values["k"]
+    q[:], k[:], call.values["sinks"][:] = 0, 0, -np.inf
+    q[..., 0] = 1
+    k[0, :, :, 0] = -softcap * np.geomspace(0.4, 40, 256)[:, None]
+    k[0, ::64, :, 0] = softcap * np.linspace(0.25, -0.45, 8)
+    scores = softcap * np.tanh(k[0, :, :, 0].astype("float64") / softcap)
+    results = call.run(backend)
+    exact = np.logaddexp.reduce(scores)
+    np.testing.assert_allclose(results["lse"][0, 0], exact, rtol=2e-6, atol=4e-6)
+    assert_accurate(call, results)
+
+
+@pytest.mark.one_arch
+def test_a_few_scores_beyond_the_polynomials_reach(backend):
+    """They come in a row's first tile of keys and in its last."""
+    call = Call(replace(CAPPED, softcap=50.0, causal=None, queries=(150,), keys=(400,)))
+    q, k = call.values["q"], call.values["k"]
+    for query, key, gain in (3, 5, 6), (70, 390, 3), (140, 200, 40), (141, 201, -40):
+        k[0, key, 0] = gain * q[0, query, 0]
+    assert_accurate(call, call.run(backend))
+
+
+@pytest.mark.one_arch
+def test_a_query_of_nan_does_not_hide_its_neighbours_large_score(backend):
+    call = Call(replace(CAPPED, softcap=50.0, causal=None, queries=(2,), keys=(30,)))
+    q, k = call.values["q"], call.values["k"]
+    q[0, 0], k[0, 5, 0] = 0, 6 * q[0, 1, 0]
+    clean = call.run(backend)["dq"][0, 1]
+    q[0, 0] = np.nan
+    with np.errstate(invalid="ignore"):
+        dq = call.run(backend)["dq"][0, 1]
+    np.testing.assert_allclose(dq.astype("float32"), clean.astype("float32"), atol=0.02)
+
+
+@pytest.mark.one_arch
+def test_huge_scores_keep_the_caps_slope(backend):
+    """Two equal keys share each row, with a score whose slope is about 0.42."""
+    case = replace(CAPPED, softcap=8192.0, scale=1.0, causal=None, queries=(20,), keys=(30,))
+    call = Call(case)
+    q, k = call.values["q"], call.values["k"]
+    q[..., 0], k[..., 0] = 64, 0
+    k[0, 7:9] = 0
+    k[0, 7:9, :, 0] = 128
+    exact = expectations(call)[0]["dk"]
+    dk = call.run(backend)["dk"].astype("float64")
+    assert np.linalg.norm(dk - exact) < 0.02 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("sink", [-1e30, -200, 200, 1e5])
 @pytest.mark.one_arch
 def test_a_sink_far_from_the_scores(sink, backend):

@@ -1,11 +1,21 @@
 """A problem's parts as the structs of cuda_src/attention."""
 
+import math
+
 from te_rtc.core.plan import Argument, Scalar, TensorMap, f32, i32, i64
 from te_rtc.core.spec import Buffer, pointer_to
 from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem
 
 _PANEL_BYTES = 128  # of a row of a box
 _UNBOUNDED = 2 * MAX_TOKENS  # further than any key is from any query's diagonal
+
+_TANH_TERMS = 1, -0.33315445, 0.12683149  # of x, x^3 and x^5, with the least relative error
+_TANH_REACH = 0.3
+_MOST_SHORT_SCORE = 38  # a weight's error grows with its score
+# From this cap on, the weight of a score below the reach is off by less than 2^-12.8 of the weight
+# at the reach. With the margin, that is less than 2^-25 of the row's sum.
+_LEAST_SHORT_CAP = 20
+_FLOOR_MARGIN = 13
 
 
 def strides(heads: Heads) -> tuple[int, ...]:
@@ -80,7 +90,19 @@ def sinks_argument(problem: Problem) -> Argument:
 
 def _cap_argument(problem: Problem) -> Argument:
     cap = problem.softcap or 1
-    return f32(cap), f32(1 / cap), f32(problem.scale / cap)
+    return f32(cap), f32(1 / cap), f32(problem.scale / cap), _short_cap_argument(cap, problem.scale)
+
+
+def _short_cap_argument(cap: float, scale: float) -> Argument:
+    """A ShortCap. No tile takes it if the cap or the scale is one that it cannot serve."""
+    unit, log_cap = scale / cap, cap / math.log(2)
+    if cap < _LEAST_SHORT_CAP or not 2**-24 <= unit <= 2**10:  # so its terms fit in float32
+        return tuple(map(f32, (*(0,) * 6, -math.inf, math.inf, -math.inf)))
+    fraction = [term * unit ** (2 * n + 1) for n, term in enumerate(_TANH_TERMS)]
+    log = [term * log_cap for term in fraction]
+    reach = min(_TANH_REACH, _MOST_SHORT_SCORE / cap)
+    ceiling = log_cap * math.tanh(reach)
+    return tuple(map(f32, (*fraction, *log, reach / unit, _FLOOR_MARGIN - ceiling, ceiling)))
 
 
 def _bias_argument(problem: Problem) -> Argument:

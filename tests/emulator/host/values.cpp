@@ -106,6 +106,8 @@ float max_or_nan(float a, float b) {
   return std::isnan(a) || std::isnan(b) ? bit_cast<float>(kNan) : larger(a, b);
 }
 
+float saturate(float x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
+
 u32 abs_bf16x2(u32 a) {
   return each_bf16([](float x) { return std::abs(x); }, a);
 }

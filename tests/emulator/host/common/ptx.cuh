@@ -59,6 +59,8 @@ u32 blend_bits(u32 mask, u32 a, u32 b);
 inline u64 multiply_wide(u32 a, u32 b) { return u64{a} * b; }
 // max.NaN.f32
 float max_or_nan(float a, float b);
+// cvt.sat.f32.f32
+float saturate(float x);
 // abs.bf16x2
 u32 abs_bf16x2(u32 a);
 // max.NaN.bf16x2
