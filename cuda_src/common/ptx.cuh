@@ -86,6 +86,12 @@ TE_DEVICE u32 abs_bf16x2(u32 a) {
   return a;
 }
 
+// Like fmaxf, it skips a NaN.
+TE_DEVICE u32 max_bf16x2(u32 a, u32 b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 TE_DEVICE u32 max_or_nan_bf16x2(u32 a, u32 b) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

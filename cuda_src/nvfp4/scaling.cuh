@@ -37,11 +37,14 @@ class SharedTile {
   static constexpr int kPerVector = kVectorBytes / sizeof(T), kPitch = Cfg::kTileCols + kPerVector;
   static constexpr int kBandPitch = kBlock * kPitch + 32 / sizeof(T);
 
-  alignas(kVectorBytes) T band_[Cfg::kTileRows / kBlock][kBandPitch];
+  alignas(kVectorBytes) T values_[Cfg::kTileRows / kBlock * kBandPitch];
+
+  TE_DEVICE const T* band(u32 index) const { return values_ + index * kBandPitch; }
 
  public:
   TE_DEVICE void put(const Patch<T, Cfg::kPatchRows>& patch) {
-    T* const corner = band_[G::row() / kBlock] + G::row() % kBlock * kPitch + G::col();
+    T* const corner =
+        values_ + G::row() / kBlock * kBandPitch + G::row() % kBlock * kPitch + G::col();
     TE_UNROLL
     for (int r = 0; r < Cfg::kPatchRows; ++r) patch.row[r].store(corner + r * kPitch);
   }
@@ -52,15 +55,16 @@ class SharedTile {
     using L = Lines<Cfg, kColwise>;
     Block<T> x;
     if constexpr (!kColwise) {
-      const T* const band = band_[first / kBlock + L::line() / kBlock];
-      x = Block<T>::load(band + L::line() % kBlock * kPitch + L::block(turn) * kBlock);
+      const T* const own =
+          band(L::line() / kBlock) + L::line() % kBlock * kPitch + L::block(0) * kBlock;
+      x = Block<T>::load(own + first / kBlock * kBandPitch + turn * L::kLanes * kBlock);
     } else if constexpr (sizeof(T) == 4) {
-      const T* const top = band_[L::block(turn)] + first + L::line();
+      const T* const top = band(L::block(turn)) + first + L::line();
       x = narrow<T>(Values::of([&](int r) { return top[r * kPitch]; }));
     } else {
       // Each 8 x 8 matrix has two rows of each of four bands, so its transpose gives a lane a pair.
       const u32 lane = threadIdx.x % kWarpSize, row = lane / 8 * 2 + lane % 2;
-      const T* const top = band_[turn * L::kLanes + lane % 8 / 2] + first + L::line() / 8 * 8;
+      const T* const top = band(turn * L::kLanes + lane % 8 / 2) + first + L::line() / 8 * 8;
       TE_UNROLL
       for (int half = 0; half < 2; ++half) {
         const VectorOf<T> pairs = ptx::load_blocks<true>(top + (8 * half + row) * kPitch);

@@ -43,6 +43,14 @@ class Amax {
     amax_ = MaxMagnitude()(amax_, v.fold(MaxMagnitude()));
   }
 
+  template <int kCount>
+  TE_DEVICE void add(const Pack<bf16, kCount>& x) {
+    u32 pair = 0;
+    TE_UNROLL
+    for (const u32 word : x.word) pair = ptx::max_bf16x2(pair, ptx::abs_bf16x2(word));
+    add(widen(Pack<bf16, 2>{pair}));
+  }
+
   // As if each value had been rounded to T, since rounding keeps the order of magnitudes.
   template <class T>
   TE_DEVICE void round_to() {

@@ -40,7 +40,11 @@ struct Tile {
   static constexpr bool kSkims = kRises<Transform> && sizeof(typename Cfg::Input) == 2 &&
                                  Cfg::kLoad == Load::kTma && Cfg::kScaling == Scaling::kNone &&
                                  !kRowwise && !kColwise && !Cfg::kDbias;
-  static constexpr bool kNeedsValues = !kSkims && (!kHoldsInput || Cfg::kAmax || Cfg::kDbias);
+  // Whether amax is taken of pairs of the input, which then need not be widened.
+  static constexpr bool kInPairs =
+      Cfg::kAmax && kHoldsInput && kSame<typename Cfg::Input, bf16> && !Cfg::kDbias;
+  static constexpr bool kNeedsValues =
+      !kSkims && !kInPairs && (!kHoldsInput || Cfg::kAmax || Cfg::kDbias);
   static constexpr bool kStages = Cfg::kRowwise > Store::kDirect || Cfg::kColwise > Store::kDirect;
 
   struct Args {
@@ -159,6 +163,8 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
         }
       }
     }
+    if constexpr (K::kInPairs)
+      amax.add(bit_cast<Pack<bf16, Cfg::kPatchRows * kPatchCols>>(held[0]));
     TE_UNROLL
     for (int part = 0; part < K::kParts; ++part) scaler.offer(part, held[part]);
     source.release(t);

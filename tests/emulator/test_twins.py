@@ -124,8 +124,12 @@ def each_half(function, dtype, *pairs):
     return pair(low, high, dtype)
 
 
+def larger(x, y):
+    return extreme(x, y, +1).view(np.float32)
+
+
 def max_or_nan(x, y):
-    return np.where(np.isnan(x) | np.isnan(y), np.uint32(NAN), extreme(x, y, +1)).view(np.float32)
+    return np.where(np.isnan(x) | np.isnan(y), np.uint32(NAN).view(np.float32), larger(x, y))
 
 
 def fma_in_bfloat16(x, y, z):
@@ -171,6 +175,7 @@ def expected_values(gpu):
         "saturate": bits(np.where(x > 0, np.minimum(wide, 1), 0)),
         "max_or_nan": bits(max_or_nan(x, y)),
         "max_or_nan_bf16x2": each_half(max_or_nan, ml_dtypes.bfloat16, a & 0x7FFF7FFF, b),
+        "max_bf16x2": each_half(larger, ml_dtypes.bfloat16, a, b),
         "fma_bf16x2": each_half(fma_in_bfloat16, ml_dtypes.bfloat16, a, b, c),
         "fabsf": a & NAN,
         "sqrtf": bits(np.sqrt(wide)),

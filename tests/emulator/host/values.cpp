@@ -112,6 +112,7 @@ u32 abs_bf16x2(u32 a) {
   return each_bf16([](float x) { return std::abs(x); }, a);
 }
 
+u32 max_bf16x2(u32 a, u32 b) { return each_bf16(larger, a, b); }
 u32 max_or_nan_bf16x2(u32 a, u32 b) { return each_bf16(max_or_nan, a, b); }
 u32 fma_bf16x2(u32 a, u32 b, u32 c) { return each_bf16(fma_to_odd, a, b, c); }
 

@@ -41,6 +41,7 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put_float(ptx::max_or_nan(x, y));
   put_float(ptx::saturate(x) + 0);  // the manual leaves the sign of a zero open
   put(ptx::max_or_nan_bf16x2(ptx::abs_bf16x2(a), b));  // a NaN's magnitude is any NaN
+  put(ptx::max_bf16x2(a, b));
   put(ptx::fma_bf16x2(a, b, c));
   put_float(fabsf(x));
   put_float(sqrtf(x));

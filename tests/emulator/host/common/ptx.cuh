@@ -63,6 +63,8 @@ float max_or_nan(float a, float b);
 float saturate(float x);
 // abs.bf16x2
 u32 abs_bf16x2(u32 a);
+// max.bf16x2
+u32 max_bf16x2(u32 a, u32 b);
 // max.NaN.bf16x2
 u32 max_or_nan_bf16x2(u32 a, u32 b);
 // fma.rn.bf16x2
