@@ -43,10 +43,9 @@ def test_what_needs_autograd_where_no_gradient_does():
         with context:
             assert torch_private.needs_autograd()
         assert not torch_private.needs_autograd()
-    traced = torch.jit.trace(
-        lambda x: x * torch_private.needs_autograd(), torch.ones(()), check_trace=False
-    )
-    assert traced(torch.ones(())) == 1
+    seen = []
+    torch.jit.trace(lambda x: seen.append(torch_private.needs_autograd()) or -x, torch.ones(()))
+    assert seen[0]
 
 
 def test_a_parameter_is_found_even_if_it_is_computed():
