@@ -50,7 +50,7 @@ def test_groups_are_cut_only_as_far_as_sms_are_idle(heads, batch, parts):
 
 @pytest.mark.parametrize("layout", ["bshd", "thd"])
 def test_runs_of_tiles_leave_no_walk_out(layout, kernel_backend, monkeypatch):
-    def in_runs(walks, _, parts=1, *, draws):
+    def in_runs(walks, _, parts=1, *, draws, in_order):
         return walks.schedule.argument(3 * parts, section=2, run=2, draws=draws)
 
     monkeypatch.setattr(Walks, "argument", in_runs)
@@ -71,4 +71,25 @@ def test_long_walks_start_early_only_if_sms_would_wait(batch, key_heads, causal,
     q, k = (abstract("bfloat16", batch, 4096, heads, 128) for heads in (32, key_heads))
     calls = calls_of(lambda: te.attention_bwd(q, q, k, k, *te.attention(q, k, k, causal=causal)))
     _, main, _ = calls[-1].plan(ARCHITECTURES[90]).steps
+    assert [scalar.value for scalar in main.args[2][-2:]] == [section, run]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dim", "causal", "deterministic", "section", "run"),
+    [
+        (16384, 64, "top_left", True, 32, 8),
+        (16384, 64, "top_left", False, 2, 1),
+        (16384, 64, None, True, 2, 1),  # walks end as far apart as they started
+        (16384, 128, "top_left", True, 1, 1),  # each is two steps shorter than the last
+        (2048, 64, "top_left", True, 16, 1),  # a section has heads enough
+    ],
+)
+def test_walks_that_would_queue_take_all_heads(tokens, dim, causal, deterministic, section, run):
+    q = abstract("bfloat16", 1, tokens, 32, dim)
+
+    def both_passes():
+        o, saved = te.attention(q, q, q, causal=causal)
+        te.attention_bwd(q, q, q, q, o, saved, deterministic=deterministic)
+
+    _, main, _ = calls_of(both_passes)[-1].plan(ARCHITECTURES[90]).steps
     assert [scalar.value for scalar in main.args[2][-2:]] == [section, run]

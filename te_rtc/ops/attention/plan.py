@@ -148,7 +148,12 @@ def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients) -> Plan:
     arguments = (
         inputs,
         (heads_argument(dk), heads_argument(dv), sums),
-        walks.argument(6 * q.dim + 2 * v.dim, parts, draws=hopper or gradients.deterministic),
+        walks.argument(
+            6 * q.dim + 2 * v.dim,
+            parts,
+            draws=hopper or gradients.deterministic,
+            in_order=hopper and gradients.deterministic,
+        ),
         scores_argument(problem, parts),
         *([split] if hopper else []),
     )

@@ -14,6 +14,7 @@ _LEAST_STEPS = 16  # of a walk that is worth cutting or moving
 _STEPS_OF_A_PART = 3  # what it costs to load k and v once more, and to store and add the sums
 _MOST_RUN = 8
 _SMALL_TAIL = 1 / 8  # of the whole pass, for the longest walk
+_LEAST_QUEUES = 16  # heads in a section, among which a deterministic sum's waits are lost
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,17 @@ class Walks:
 
         return min((n for n in range(1, self._group + 1) if self._group % n == 0), key=steps)
 
-    def argument(self, head_bytes: int, parts: int = 1, *, draws: bool) -> Argument:
+    def argument(
+        self, head_bytes: int, parts: int = 1, *, draws: bool, in_order: bool = False
+    ) -> Argument:
         """The Schedule, if a walk reads and writes `head_bytes` for each query of each head.
 
         Sections that fit in L2 leave the last head's longest walk for the end. If that would keep
         the other SMs waiting, all heads go together, and each takes a run of tiles in its turn.
+
+        They also go together if walks would queue. Where they add to dq `in_order`, each one of a
+        head starts most of a step after the last. If it is also only a step shorter, they all end
+        together, and the SMs that they free must not all line up behind the same few heads.
         """
         schedule, problem = self.schedule, self.schedule.problem
         heads, longest = problem.k.heads * parts, self._longest / parts
@@ -44,7 +51,9 @@ class Walks:
         tiles = ceil_div(problem.mean_length(problem.k), schedule.key_tile)
         fills_the_gpu = section * tiles >= 0.9 * self.places
         is_long = longest >= max(_LEAST_STEPS, _SMALL_TAIL * self._share)
-        if not self._is_triangle or fills_the_gpu or not is_long:
+        shortens_by = self._group / parts * schedule.key_tile / schedule.query_tile  # steps
+        queues = in_order and shortens_by < 2 and section < _LEAST_QUEUES
+        if not self._is_triangle or not (queues or (is_long and not fills_the_gpu)):
             return schedule.argument(heads, section, draws=draws)
         run = min(max(tiles // 4, 1), _MOST_RUN) if section < heads * problem.sequences else 1
         return schedule.argument(heads, heads * problem.sequences, run, draws=draws)
