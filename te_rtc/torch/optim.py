@@ -141,8 +141,9 @@ class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
         rows = [_settings(group) for group in self.param_groups]
         has_master = ["master_param" in state for state in states]
         quantized = {i: x for i, x in enumerate(params) if type(x) is QuantizedWeight}
-        for i in quantized:  # the kernel sees only the master, as a float32 parameter
+        for i, weight in quantized.items():  # the kernel sees only the master, as the parameter
             params[i], has_master[i] = states[i]["master_param"], False
+            weight.pass_writes_to(params[i])
         args: AdamWArgs = AdamWArgs(
             params,
             grads,
@@ -159,6 +160,7 @@ class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
         norm = self._stepper(roster, self._clips(), args)
         for i, weight in quantized.items():
             weight.round_in(params[i])
+            weight.note_master()
         return norm
 
     def _clips(self) -> bool:
@@ -276,6 +278,8 @@ def first_state(param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state[name] = optim_codes.zeros(param) if is_coded else torch.zeros_like(param, dtype=dtype)
     if _has_master(param, dtype):
         state["master_param"] = plain(param.detach()).to(dtype)
+    if isinstance(param, QuantizedWeight):
+        param.note_master()
     return state
 
 
@@ -306,4 +310,6 @@ def _loaded_state(param: Tensor, group: dict[str, Any], saved: dict[str, Any]) -
             state[name] = optim_codes.encoded(value, param.detach(), _MOMENTS[name])
         else:
             state[name] = plain(value).to(param.device, dtype)
+    if isinstance(param, QuantizedWeight):
+        param.note_master()
     return state

@@ -192,6 +192,42 @@ def test_training_with_masters_gives_the_bits_of_plain_weights(device, name, dty
     assert not torch.equal(before[0], values(layer)[0])
 
 
+def adam_for(layer):
+    return te.optimizers.FusedAdam(layer.parameters(), lr=1e-5, master_weights=True)
+
+
+@pytest.mark.parametrize("write", ["load", "copy", "assign", "reset"])
+def test_the_next_step_starts_from_values_that_were_written(device, write):
+    layer, other, x = quantized(), quantized(), normal(32, 64).bfloat16()
+    train(layer, optimizer := adam_for(layer), CURRENT, x, 1)
+    optimizer.zero_grad()
+    {
+        "load": lambda: layer.load_state_dict(other.state_dict()),
+        "copy": lambda: layer.weight.data.copy_(other.weight),
+        "assign": lambda: setattr(layer.weight, "data", other.weight.detach().clone()),
+        "reset": layer.reset_parameters,
+    }[write]()
+    written = values(layer)[0]
+    train(layer, optimizer, CURRENT, x, 1)
+    assert (values(layer)[0] - written).norm() < 0.01 * written.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["current", "block-f32", "mxfp8", "nvfp4"])
+def test_masters_outlast_weights_that_are_loaded_after_them(device, name, dtype):
+    how, x, make = RECIPES[name], normal(32, 64).to(dtype), partial(LINEAR, params_dtype=dtype)
+    layer, resumed = quantized(make, how), quantized(make, how)
+    train(layer, theirs := adam_for(layer), how, x, 2)
+    (ours := adam_for(resumed)).load_state_dict(reloaded(theirs.state_dict()))
+    resumed.load_state_dict({key: x.clone() for key, x in layer.state_dict().items()})
+    masters = []
+    for each, optimizer in (layer, theirs), (resumed, ours):
+        each.weight.grad, each.bias.grad = torch.ones_like(each.weight), None
+        optimizer.step()
+        masters.append(optimizer.get_unscaled_state(each.weight, "master_param"))
+    assert_same(*masters)
+
+
 def test_main_grad_gets_the_gradient(device):
     x, layers = normal(32, 64), pair(partial(LINEAR, fuse_wgrad_accumulation=True))
     for layer in layers:

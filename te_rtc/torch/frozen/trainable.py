@@ -22,6 +22,7 @@ LOSES_UPDATES = (
     "with FusedAdam(master_weights=True), or build its layer outside quantized_model_init. To "
     "replace its values, set its grad to None and use copy_"
 )
+_SCALE_ERROR = 2**-7  # of values that were saved dequantized, and whose scales were found again
 _COPIES = {aten.clone, aten._to_copy, aten.empty_like}
 _OVERWRITES = {aten.copy_, aten._foreach_copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
 
@@ -30,6 +31,7 @@ class QuantizedWeight(FrozenWeight):
     """Its gradient has its nominal dtype. Copies of it, as by `clone` or `float`, are plain."""
 
     recipe: Recipe | None = None  # whose cast it is; None only in the compiler's stand-ins
+    _mastered: object = None  # the stamp of its codes when an optimizer's master last stood for it
 
     requires_grad = Tensor.requires_grad
     requires_grad_ = Tensor.requires_grad_
@@ -41,7 +43,20 @@ class QuantizedWeight(FrozenWeight):
 
     def round_in(self, values: Tensor) -> None:
         """By way of its dtype, so that it holds what a layer would cast a plain weight to."""
-        self.parts.copy_from(Parts.nearest(values.to(self.dtype), *storage_for(self.recipe)))
+        self.parts.copy_from(self._rounded(values))
+
+    def _rounded(self, values: Tensor) -> Parts:
+        return Parts.nearest(values.to(self.dtype), *storage_for(self.recipe))
+
+    def note_master(self) -> None:
+        """An optimizer's master stands for the weight from now until something writes to it."""
+        self._mastered = torch_private.stamp(self.codes)
+
+    def pass_writes_to(self, master: Tensor) -> None:
+        """After a write, the master takes each of the weight's values that it does not round to."""
+        if self._mastered != torch_private.stamp(self.codes):
+            values, rounded = self.dequantize(), self._rounded(master).values(self.dtype)
+            master.copy_(master.where(torch.isclose(rounded, values, _SCALE_ERROR, 0), values))
 
     def like(self, values: Tensor) -> "QuantizedWeight":
         """A new weight of `values`, stored as this one is."""
