@@ -103,11 +103,9 @@ class _Gather:
     def attach(self, shard: Any) -> None:
         self._shard, shard.fsdp_pre_all_gather = shard, self._before
         shard.fsdp_post_all_gather = GatheredWeight.from_gathered
-        shard.__getstate__ = dict  # so that a saved shard has only its values, and no hooks
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Gather":
-        """A copy of a parameter must not copy its layer, which FSDP2 would refuse."""
-        return self
+        # A saved or copied shard has only its values. The hooks would gather the original's.
+        shard.__getstate__ = dict
+        shard.__deepcopy__ = lambda memo: shard.detach().clone()
 
     def _before(self, mesh: Any) -> tuple[tuple[Tensor, ...], Parts]:
         if self._layer.recipe != self._recipe:

@@ -277,6 +277,18 @@ def test_a_lone_process_gathers_frozen_weights(process_group):
     assert_identical([model(tokens()), model(tokens())], [expected] * 2)
 
 
+def test_a_copy_of_a_parameter_gathers_its_own_values(process_group):
+    def sharded():
+        return fully_shard(with_recipe(mlp(), CURRENT), mesh=init_device_mesh("cpu", (1,)))
+
+    model, twin, expected = sharded(), sharded(), sharded()
+    tet.gather_in_fp8(model)
+    twin.load_state_dict(copy.deepcopy(dict(model.named_parameters())), strict=False, assign=True)
+    with torch.no_grad():
+        model[1].weight.zero_()
+    assert_identical([twin(tokens())], [expected(tokens())])
+
+
 def test_gather_in_fp8_refuses_what_it_cannot_do(process_group):
     def sharded(recipe):
         return fully_shard(with_recipe(mlp(), recipe), mesh=init_device_mesh("cpu", (1,)))
