@@ -285,3 +285,16 @@ def test_a_scale_that_is_nearly_a_power_of_two_is_no_update(recipe):
     for percent in range(-12, 13):
         layer.weight.copy_(stored * 2**-12 * (1 + percent / 100))
         assert tet.convert(copy.deepcopy(layer), recipe).converted
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_update_to_a_transposed_weight_is_lost_only_if_each_output_had_its_own_scale():
+    layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(256, 256).requires_grad_(False)
+    recipe, values = tet.Float8RowwiseScaling(), 0.02 * torch.randn(256, 256)
+    scales = values.abs().amax(1, keepdim=True) / 448
+    merged = (values / scales).to(torch.float8_e4m3fn).float() * scales + 1e-4 * torch.randn(256)
+    layer.weight.copy_(merged)
+    converted(layer, recipe)
+    layer.weight.copy_(merged.T)
+    with pytest.warns(UserWarning, match="would round most of that update away"):
+        converted(layer, recipe)

@@ -32,7 +32,8 @@ def warn_of_lost_updates(plan: Plan) -> None:
     }
     for layer in layers.values():
         cast = format_of("recipe", layer.recipe.quantizer("weight", "rowwise"))
-        if cast.packing == 1 and _would_lose_an_update(layer.weight.detach(), cast):
+        weight = layer.weight.T if layer.transposed else layer.weight
+        if cast.packing == 1 and _would_lose_an_update(weight.detach(), cast):
             warnings.warn(
                 f"the weight of {plan.names[layer] or 'the model'} looks like FP8 values plus a "
                 "small update, such as a merged adapter, and each cast would round most of that "
