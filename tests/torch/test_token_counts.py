@@ -42,6 +42,11 @@ def like(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
 
 
+def grouped_attention(batch, heads, key_heads, dim):
+    q, k, v = (like(batch, MARK, count, dim) for count in (heads, key_heads, key_heads))
+    return tet.functional.attention(q, k, v, causal="top_left")
+
+
 LAYERS = {
     "linear": lambda r: tet.Linear(WIDTH, 384, recipe=r, **BF16)(like(MARK, WIDTH)),
     "mlp": lambda r: tet.LayerNormMLP(WIDTH, 512, activation="swiglu", recipe=r, **BF16)(
@@ -52,6 +57,8 @@ LAYERS = {
 OTHERS = {
     "unquantized": lambda: transformer(None, 2)(like(MARK, 3, WIDTH)),
     "attention": lambda: tet.functional.attention(*(like(2, MARK, 4, 64) for _ in "qkv")),
+    "attention with one head of keys": lambda: grouped_attention(2, 12, 1, 128),
+    "attention with as many heads as their size": lambda: grouped_attention(1, 64, 8, 64),
     "experts": lambda: tet.functional.experts(
         like(MARK, WIDTH),
         torch.zeros(MARK, 2, dtype=torch.int64),

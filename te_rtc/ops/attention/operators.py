@@ -96,7 +96,7 @@ class _Attention:
             o=layout.o.heads(out.o),
             o_low=layout.o.heads(out.o_low) if out.o_low else None,
             sequences=sequences,
-            scale=q.dim**-0.5 if self.scale is None else float(self.scale),
+            scale=int(q.dim) ** -0.5 if self.scale is None else float(self.scale),
             window=(left, 0 if self.causal else right),
             bottom_right=self.causal == "bottom_right",
             bias=checks.check_bias(args.bias, q, k, sequences) if args.bias else None,
