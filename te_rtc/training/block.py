@@ -4,7 +4,7 @@ A family is only a choice of options here: where the norms stand, whether there 
 activation the MLP has. x is [batch, tokens, features], and may be wider than the GEMMs' `dtype`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from te_rtc.core.dtypes import FLOATS, DType, as_dtype
 from te_rtc.interop.autodiff import Value
@@ -13,9 +13,12 @@ from te_rtc.ops.dropout import dropped
 from te_rtc.ops.glue import add_rule
 from te_rtc.ops.norm.gradient import normalized
 from te_rtc.training.heads import Heads, reshaped, split_heads
-from te_rtc.training.layers import Attention, Dense, Norm, chain, with_scales
+from te_rtc.training.layers import Attention, Dense, Norm, first_input, through_gemms, with_scales
 from te_rtc.training.linear import Linear
 from te_rtc.training.rotary import Rotary, heads_for_fp8, rotated_heads
+
+# A branch's result, and the residual to add to it. That is None if the branch's GEMM has added it.
+_Terms: TypeAlias = tuple[Value, Value | None]
 
 
 class BeforeAttention(NamedTuple):
@@ -78,32 +81,27 @@ def before_attention(x: Value, before: BeforeAttention, dtype: Any) -> Value | t
 def after_attention(o: Value, x: Value, after: AfterAttention, dtype: Any) -> Value:
     """The block's result, from its input x and from attention's o with the heads merged."""
     dtype = as_dtype(dtype, "dtype", FLOATS)
-    projection = _joined((after.projection,), after.lean)
-    mlp = _joined(after.mlp, after.lean) if after.mlp else None
     first, second = after.first_join, after.second_join
-    if mlp and mlp.norm and not first.sum_norm and not _gemm_adds(projection, first, x, dtype):
-        # The norm's kernel makes the sum.
-        y = _branch(chain(o, projection, dtype, x.dtype)[0], first, after.rng_state, site=0)
-        y, x = chain(y, mlp, dtype, x.dtype, residual=x)
-        return _sum(_branch(y, second, after.rng_state, site=1), x, second)
 
-    def joining(source: Value, layer: Dense, join: Join, x: Value, site: int) -> Value:
-        if _gemm_adds(layer, join, x, dtype):
-            summed, _ = chain(source, layer, dtype, x.dtype, plus=x)
-            return normalized(summed, *join.sum_norm)[0] if join.sum_norm else summed
-        y, _ = chain(source, layer, dtype, x.dtype)
-        return _sum(_branch(y, join, after.rng_state, site), x, join)
+    def branch(h: Value, layer: Dense, x: Value, join: Join, site: int) -> _Terms:
+        if not (join.dropout or join.branch_norm) and layer.linears[-1].can_add(x, dtype):
+            return through_gemms(h, layer, dtype, x.dtype, plus=x), None
+        y = dropped(through_gemms(h, layer, dtype, x.dtype), join.dropout, after.rng_state, site)
+        return normalized(y, *join.branch_norm)[0] if join.branch_norm else y, x
 
-    x = joining(o, projection, first, x, site=0)
-    return joining(x, mlp, second, x, site=1) if mlp else x
-
-
-def _gemm_adds(layer: Dense, join: Join, x: Value, dtype: DType) -> bool:
-    return not (join.dropout or join.branch_norm) and layer.linears[-1].can_add(x, dtype)
+    y, residual = branch(o, _joined((after.projection,), after.lean), x, first, site=0)
+    if not after.mlp:
+        return _sum(y, residual, first)
+    mlp = _joined(after.mlp, after.lean)
+    if first.sum_norm or not mlp.norm:  # otherwise the MLP's norm makes the sum
+        y, residual = _sum(y, residual, first), None
+    h, x = first_input(y, mlp, dtype, residual)
+    return _sum(*branch(h, mlp, x, second, site=1), second)
 
 
 def _qkv(x: Value, before: BeforeAttention, dtype: DType) -> Value:
-    return chain(x, _joined((before.qkv,), before.lean), dtype, dtype)[0]
+    layer = _joined((before.qkv,), before.lean)
+    return through_gemms(first_input(x, layer, dtype)[0], layer, dtype, dtype)
 
 
 def _joined(layers: tuple[Dense, ...], lean: bool) -> Dense:
@@ -116,10 +114,7 @@ def _joined(layers: tuple[Dense, ...], lean: bool) -> Dense:
     return layers[0]._replace(linears=tuple(map(saving, linears)))
 
 
-def _branch(y: Value, join: Join, rng_state: Value | None, site: int) -> Value:
-    y = dropped(y, join.dropout, rng_state, site)
-    return normalized(y, *join.branch_norm)[0] if join.branch_norm else y
-
-
-def _sum(y: Value, x: Value, join: Join) -> Value:
-    return normalized(y, *join.sum_norm, x)[0] if join.sum_norm else add_rule(x, y)
+def _sum(y: Value, residual: Value | None, join: Join) -> Value:
+    if join.sum_norm:
+        return normalized(y, *join.sum_norm, residual)[0]
+    return add_rule(residual, y) if residual else y

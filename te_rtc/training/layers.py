@@ -88,32 +88,36 @@ def transformer_layer(
 def _dense(
     x: Value, layer: Dense, dtype: DType, residual: Value | None = None
 ) -> tuple[Value, Value]:
-    return chain(x, layer._replace(linears=with_scales(layer)), dtype, dtype, residual)
+    layer = layer._replace(linears=with_scales(layer))
+    x, summed = first_input(x, layer, dtype, residual)
+    return through_gemms(x, layer, dtype, dtype), summed
 
 
-def chain(
-    x: Value,
-    layer: Dense,
-    dtype: DType,
-    last_dtype: DType,
-    residual: Value | None = None,
-    plus: Value | None = None,
+def first_input(
+    x: Value, layer: Dense, dtype: DType, residual: Value | None = None
 ) -> tuple[Value, Value]:
-    """Returns y in `last_dtype`, and the norm's input. The linears must already have scales.
+    """Applies the layer's norm, if it has one. Returns the result, and the norm's input.
 
-    The norm adds `residual` to x, and the last GEMM adds `plus` to y.
+    Only a norm can add `residual` to x. The linears must already have their scales.
     """
-    summed, first, last = x, layer.linears[0], layer.linears[-1]
-    if layer.norm:
-        require_features(x, first)
-        how = first.fused(first.input_quantizer())
-        x, summed = normalized(x, *layer.norm, residual, dtype, how)
+    if not layer.norm:
+        return x, x
+    first = layer.linears[0]
+    require_features(x, first)
+    return normalized(x, *layer.norm, residual, dtype, first.fused(first.input_quantizer()))
+
+
+def through_gemms(
+    x: Value, layer: Dense, dtype: DType, last_dtype: DType, plus: Value | None = None
+) -> Value:
+    """The rest of the layer, after `first_input`. The last GEMM adds `plus` to its result."""
+    last = layer.linears[-1]
     if layer.activation:
-        hidden = linear(x, first, dtype)
+        hidden = linear(x, layer.linears[0], dtype)
         x = activated(hidden, layer.activation, last.fused(last.input_quantizer()), keep_nan=True)
     # With no recipe, the result's type is also that of the GEMM's operands.
     y = linear(x, last, last_dtype if last.recipe else dtype, plus)
-    return converted(y, last_dtype), summed
+    return converted(y, last_dtype)
 
 
 def with_scales(layer: Dense) -> tuple[Linear, ...]:

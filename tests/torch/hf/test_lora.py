@@ -1,12 +1,14 @@
 """PEFT's LoRA within a fused block's plan."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 import te_rtc.torch as tet
 from te_rtc.core.gpu import ARCHITECTURES
+from te_rtc.ops.gemm.residual import GemmPlus
 from te_rtc.trace import replay
 from tests.emulator.machine import run_plan
 from tests.torch.hf.models import adapted, assert_as_exact, batch, results, rules_run, tiny
@@ -39,6 +41,15 @@ def test_the_block_stays_one_plan_and_gives_pefts_results(device, kind, options,
     with rules_run() as counts:
         assert_as_exact(model, adapted(tiny(kind), **options), batch(kind, "left"))
     assert (counts["transformer_block"], counts["attention"]) == (2, 0)
+
+
+@pytest.mark.parametrize(("target", "adding"), [("q_proj", 2), ("o_proj", 1), ("down_proj", 1)])
+def test_each_branch_that_ends_in_no_adapter_adds_its_residual_in_its_gemm(target, adding):
+    plain = adapted(tiny("llama", num_hidden_layers=1), target_modules=[target])
+    model = converted(plain, None)[0]
+    with mock.patch.object(replay, "run_reference", wraps=replay.run_reference) as run:
+        assert_as_exact(model, plain, batch())
+    assert sum(type(each.args[0].operator) is GemmPlus for each in run.mock_calls) == adding
 
 
 def test_each_pass_reads_the_adapters_afresh(device):
