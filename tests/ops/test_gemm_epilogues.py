@@ -125,6 +125,16 @@ def test_a_kernel_adds_the_residual_that_cublaslt_cannot(
     assert_rounded(kernel_backend, add(), before + exact, F32)
 
 
+@pytest.mark.parametrize("view", [np.asarray, offset, np.asfortranarray])
+def test_one_kernel_adds_a_residual_and_a_bias_that_cublaslt_would_round(kernel_backend, view):
+    """Float32 weights under autocast have such a bias."""
+    before, bias = view(integers(M, N, dtype=F32)), integers(N, dtype=F32) + F32(2**-9)
+    (operands, exact), put = gemm_case(kernel_backend, "e4m3"), kernel_backend.put
+    add = partial(gemm_plus, put(before), *operands, trans_b=True, bias=put(bias))
+    assert len(first_call(add).plan(ARCHITECTURES[90]).kernels) == 1
+    assert_rounded(kernel_backend, add(), before + exact + bias, F32)
+
+
 def check_gelu(backend, kind, dtype, n=N, bias=True):
     operands, exact = gemm_case(backend, kind, n)
     bias = integers(n, dtype=dtype) if bias else None

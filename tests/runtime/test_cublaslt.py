@@ -46,7 +46,7 @@ ROOT = Path(__file__).parents[2]
 HOPPER = ARCHITECTURES[90]
 STREAM = 0x7F00_0000_1230
 FIRST, UNRUNNABLE = 0xA160, 0xA161  # the stand-in's algorithms count up from here
-NAMES = ("a", "b", "d", "a_scale", "b_scale", "bias", "alpha", "workspace", "x", "d_scale", "amax")
+NAMES = (*"abcdx", "a_scale", "b_scale", "bias", "alpha", "workspace", "d_scale", "amax")
 MODES = {MXFP8: "VEC32_UE8M0", ROWS: "VEC128_32F", SQUARES: "BLK128x128_32F"}
 SLOTS = {name: slot for slot, name in enumerate(NAMES)}
 
@@ -79,6 +79,8 @@ FP8_STEP = matmul(e4m3, e5m2, float32, bias=Pointer("bias"), fast_accumulation=T
 STEPS = [
     FP8_STEP,
     matmul(e5m2, e4m3, float32, accumulate=True),
+    matmul(e4m3, e4m3, float32, accumulate=True, c=Pointer("c", 32)),
+    matmul(*BF16, accumulate=True, c=Pointer("c"), bias=Pointer("bias")),
     matmul(e4m3, e4m3, float16, bias=Pointer("bias")),
     matmul(bfloat16, bfloat16, bfloat16, (True, False), alpha=Pointer("alpha")),
     matmul(float16, float16, float32, (False, True), bias=Pointer("bias")),
@@ -100,7 +102,7 @@ STEPS = [
 def buffers(step, seed):
     rng = np.random.default_rng(seed)
     bias = bfloat16 if step is FP8_STEP else step.dtype
-    types = {"a": step.a.dtype, "b": step.b.dtype, "d": step.dtype, "bias": bias, "x": step.dtype}
+    types = {"a": step.a.dtype, "b": step.b.dtype, "bias": bias} | dict.fromkeys("cdx", step.dtype)
     if step.a.block == MXFP8:
         types |= {"a_scale": e8m0, "b_scale": e8m0}
     arrays = {n: rng.integers(1, 8, 4096).astype(types.get(n, float32).numpy) for n in NAMES}

@@ -19,8 +19,7 @@ from te_rtc.core.spec import VECTOR_BYTES, Buffer, Shape, round_up
 from te_rtc.ops.gemm.operand import Operand
 from te_rtc.ops.gemm.row_scales import scale_sums
 from te_rtc.ops.gemm.staging import Form, Stage
-from te_rtc.ops.matrix import Axis, Matrix, as_matrix
-from te_rtc.ops.tile import TileJob, Values, plan_job
+from te_rtc.ops.matrix import Matrix, as_matrix
 
 _MIB = 1 << 20
 _ROW_MULTIPLE = 8  # 16 bytes of the narrowest result
@@ -252,9 +251,7 @@ class PlainGemm:
         if self.accumulate and sums is not d:
             stage.copy(d, sums)
         if self.accumulate and bias:
-            row = stage.row(bias, sums.dtype, sums.cols)
-            biases = Matrix(row, sums.dtype, (Axis(sums.rows, 0),), sums.col_axes)
-            stage.plan += plan_job(stage.gpu, TileJob(Values((sums, biases), "Add"), sums))
+            stage.add_bias(sums, bias, sums)
         elif bias:
             repeated = replace(bias, shape=(d.rows, *bias.shape), strided=(0, *bias.strides))
             stage.copy(as_matrix(repeated, 1), sums)

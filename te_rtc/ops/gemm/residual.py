@@ -17,6 +17,7 @@ from te_rtc.ops.gemm.function import operand_args
 from te_rtc.ops.gemm.operator import Gemm
 from te_rtc.ops.gemm.plan import PlainGemm
 from te_rtc.ops.gemm.records import GemmArgs, OperandArgs
+from te_rtc.ops.gemm.staging import Stage
 from te_rtc.ops.matrix import as_matrix
 from te_rtc.ops.tile import TileJob, Values, plan_job
 
@@ -80,5 +81,10 @@ def _plan(plain: PlainGemm, residual: Buffer, out: Buffer, gpu: Gpu) -> Plan:
     step = plain.only_step_on(d, plan)
     if step and not residual.strided and residual.align == VECTOR_BYTES:
         return Plan((*plan.steps[:-1], replace(step, c=c.pointer)), plan.scratch)
+    if plain.bias:  # one kernel adds both, if the GEMM can then add to its result in place
+        unbiased, stage = replace(plain, bias=None), Stage(gpu)
+        if unbiased.only_step_on(d, plan := unbiased.plan(gpu, d)):
+            stage.add_bias(c, plain.bias, d)
+            return stage.plan + plan
     product = replace(plain, accumulate=False).plan(gpu, d)
     return product + plan_job(gpu, TileJob(Values((d, c), "Add"), d)) if out.size else product

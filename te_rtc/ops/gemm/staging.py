@@ -15,7 +15,7 @@ from te_rtc.core.pointer import Pointer
 from te_rtc.core.spec import VECTOR_BYTES, Buffer, Shape, Spec, common_align, pointer_to, round_up
 from te_rtc.ops.gemm.operand import Operand
 from te_rtc.ops.matrix import Axis, Matrix, as_matrix
-from te_rtc.ops.tile import copy
+from te_rtc.ops.tile import TileJob, Values, copy, plan_job
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,11 @@ class Stage:
         if dense and (buffer.dtype, buffer.size) == (dtype, cols):
             return buffer.pointer
         return self.dense(buffer.name, as_matrix(buffer, 0), dtype, 1, cols).pointer
+
+    def add_bias(self, source: Matrix, bias: Buffer, target: Matrix) -> None:
+        row = self.row(bias, target.dtype, target.cols)
+        biases = Matrix(row, target.dtype, (Axis(target.rows, 0),), target.col_axes)
+        self.plan += plan_job(self.gpu, TileJob(Values((source, biases), "Add"), target))
 
     def in_place(self, operand: Operand, form: Form, k: int) -> Factor | None:
         factor = self.gpu.offers(GemmFeature.IN_PLACE) and self._as_stored(operand, form, k)
