@@ -52,6 +52,8 @@ class Scheduler {
     const u32 tiles = slot(first + 1) - slot(first), within = id - slot(first) * s_.heads;
     const u32 base = within / tiles / s_.section * s_.section, rest = within - base * tiles;
     const u32 width = lesser<u32>(s_.section, heads - base);
+    // The section's heads take turns. `turn` is the first tile of this round, and the last round
+    // may be short. Each head's tiles keep their order, which a deterministic sum relies on.
     const u32 run = kOverKeys ? s_.run : 1, turn = rest / width / run * run;
     const u32 length = kOverKeys ? lesser(run, tiles - turn) : 1, place = rest - turn * width;
     const u32 head = base + place / length, rank = turn + place % length;

@@ -12,18 +12,22 @@ from te_rtc.ops.attention.schedule import Schedule
 
 _LEAST_STEPS = 16  # of a walk that is worth cutting or moving
 _STEPS_OF_A_PART = 3  # what it costs to load k and v once more, and to store and add the sums
-_MOST_RUN = 8
-_SMALL_TAIL = 1 / 8  # of the whole pass, for the longest walk
 _LEAST_QUEUES = 16  # heads in a section, among which a deterministic sum's waits are lost
+_MOST_RUN = 8  # tiles of keys that a head takes in one turn
+_SMALL_TAIL = 1 / 8  # a walk that takes less than this share of the pass may as well come last
+_NEARLY_ALL = 0.9  # of the places
 
 
 @dataclass(frozen=True)
 class Walks:
     schedule: Schedule
-    places: int  # how many run at a time
+    places: int  # how many walks the GPU runs at a time
 
     def best_parts(self) -> int:
-        """Of a group. The pass lasts as long as its longest walk, or as an SM's share of all."""
+        """Into how many parts each group of heads is cut, as group_split.cuh describes.
+
+        The pass lasts as long as its longest walk, or as one place's share of all the steps.
+        """
         if self._longest < _LEAST_STEPS:
             return 1
 
@@ -44,12 +48,14 @@ class Walks:
         They also go together if walks would queue. Where they add to dq `in_order`, each one of a
         head starts most of a step after the last. If it is also only a step shorter, they all end
         together, and the SMs that they free must not all line up behind the same few heads.
+
+        Sequences that have lengths still go one after another, as the scheduler's table has them.
         """
         schedule, problem = self.schedule, self.schedule.problem
         heads, longest = problem.k.heads * parts, self._longest / parts
         section = schedule.section(problem.q, head_bytes * self._group / parts)
         tiles = ceil_div(problem.mean_length(problem.k), schedule.key_tile)
-        fills_the_gpu = section * tiles >= 0.9 * self.places
+        fills_the_gpu = section * tiles >= _NEARLY_ALL * self.places
         is_long = longest >= max(_LEAST_STEPS, _SMALL_TAIL * self._share)
         shortens_by = self._group / parts * schedule.key_tile / schedule.query_tile  # steps
         queues = in_order and shortens_by < 2 and section < _LEAST_QUEUES
@@ -76,13 +82,16 @@ class Walks:
 
     @property
     def _is_triangle(self) -> bool:
+        """Whether the walks shorten steadily, as under a causal mask with no narrower window."""
         problem = self.schedule.problem
         return problem.window[1] >= 0 and self._queries == problem.mean_length(problem.q)
 
     @property
     def _longest(self) -> int:
+        """The steps of the longest walk, if its group is not cut."""
         return self._group * ceil_div(self._queries, self.schedule.query_tile)
 
     @property
     def _share(self) -> float:
+        """The steps that each place would take if all were shared out evenly."""
         return self._count * self._longest / (2 if self._is_triangle else 1) / self.places
