@@ -140,5 +140,6 @@ def test_hoppers_kernels_spill_nothing_and_keep_their_matmuls_asynchronous(case,
     (kernel,) = Task(case, SHAPES[0], scaling).call().plan(HOPPER).kernels
     log = compile_kernel(kernel, HOPPER).log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
-    assert "Used 168 registers" in log  # with fewer, its claim of more would never be met
+    # With fewer, its consumers' claim of more would never be met.
+    assert f"Used { {384: 168, 512: 128}[kernel.config.threads] } registers" in log
     assert not re.search("serialized|injected|ignored", log)
