@@ -316,5 +316,6 @@ SAMPLES = {
     "attention split groups": Call(FEW_KEY_HEADS).launch,
     "attention unaligned": _attention(UNALIGNED),
     "fp8 attention": _fp8_attention(queries=(300, 300), keys=(700, 700), causal="bottom_right"),
+    "fp8 attention, with the gradient of lse": _fp8_attention(dlse=True),
     "fp8 attention ragged": _fp8_attention(layout="thd", padding="gaps", deterministic=True),
 }

@@ -11,6 +11,7 @@ struct Fp8QueriesArgs {
   Heads<typename Cfg::Element> o, d_o;
   Heads<float> lse, d_lse;  // d_lse's data may be null
   PerTile<float> q_scales, v_scales;
+  Centres v_centres;
   BackwardScratch scratch;
   Schedule schedule;
   int group;
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kCastThreads, 2)
   const float lse = row < lses.count ? lses.first[row * lses.stride] : -kInfinity;
   // A merge of two empty parts sends NaN back to rows that see nothing, so theirs is not read.
   const float d_lse = args.d_lse.data && lse != -kInfinity ? d_lses.first[row * d_lses.stride] : 0;
-  float v_scale = 0;  // the greatest of the sequence, which also bounds o
+  float v_scale = 0;  // the greatest of the sequence, which also bounds o less its centre
   for (int tile = threadIdx.x; tile * kSide < work.keys.length; tile += kCastThreads) {
     v_scale = fmaxf(v_scale, *args.v_scales.of(work.keys, work.head / args.group, tile));
   }
@@ -58,9 +59,11 @@ __global__ void __launch_bounds__(kCastThreads, 2)
   // end, all is in units of do's scale.
   const float do_scale = tile_scale(d_o, shared.of_do);
   d_o = place_token(shared.d_o, d_o * (1 / do_scale));
+  const Centre& centre = args.v_centres.of(work.sequence, work.head / args.group);
+  const float of_centre = dot(load_centre(centre), d_o, 0);  // which dp lacks, as v is centred
   const float norm = sqrtf(across_quad(dot(d_o, d_o, 0), Sum()));
   const Token o = load_token<Cfg::kValueDim, Cfg::kAligned>(rows_of(args.o));
-  const float delta = across_quad(dot(o, d_o, 0), Sum()) - d_lse / do_scale;
+  const float delta = across_quad(dot(o, d_o, 0) - of_centre, Sum()) - d_lse / do_scale;
 
   // |dp| is at most m = |do| |v|, and delta is its mean under p. So |ds| <= 2 m p (1 - p) <= m / 2,
   // and with this bound its code is at most 1.5 * 2^15, of the 1.75 * 2^15 that E5M2 holds.
@@ -72,7 +75,7 @@ __global__ void __launch_bounds__(kCastThreads, 2)
   if (threadIdx.x % 4 == 0) {
     statistics.lse[place_of_column(row)] =
         lse == -kInfinity ? kInfinity : lse * kLog2E - kGradientLift;
-    statistics.delta[place_of_column(row)] = delta / bound;
+    statistics.delta[place_of_column(row)] = lse == -kInfinity ? 0 : delta / bound;
   }
   if (threadIdx.x == 0) {
     const float q_scale = own(args.q_scales), unit = do_scale * (1.0f / (1 << kGradientLift));

@@ -18,6 +18,7 @@ struct Fp8ForwardArgs {
   HeadsMap q, k;
   PerTile<Tile> v;
   PerTile<float> q_scales, k_scales, v_scales;
+  Centres v_centres;
   Heads<typename Cfg::Element> o;
   Heads<float> lse;
   Schedule schedule;
@@ -43,13 +44,16 @@ class Fp8Forward {
       const Work work = Scheduler<Cfg, false>(args.schedule).next();
       query_ring_.await_empty(q_use);
       work_[query_ring_.stage(q_use)] = work;
-      u64* const arrived = query_ring_.expect(q_use, work.tile < 0 ? 0 : sizeof(Tile));
+      u64* const arrived =
+          query_ring_.expect(q_use, work.tile < 0 ? 0 : sizeof(Tile) + sizeof(Centre));
       if (work.tile < 0) return;
       args.q.load(q_[query_ring_.stage(q_use)], work.sequence, work.queries, work.head, work.tile,
                   arrived);
+      const int head = work.head / args.group;
+      ptx::tma_load_run(v_centres_ + query_ring_.stage(q_use),
+                        &args.v_centres.of(work.sequence, head), sizeof(Centre), arrived);
 
       const Tiles tiles = Mask(args.window, work).keys_seen<kSide>(work.tile * kSide, kSide);
-      const int head = work.head / args.group;
       for (int tile = tiles.last(); tile >= tiles.first; --tile, ++use) {
         key_ring_.await_empty(use);
         u64* const full = key_ring_.expect(use, 2 * sizeof(Tile));
@@ -118,11 +122,25 @@ class Fp8Forward {
         start_values();
         end_values();
       }
-      query_ring_.release(q_use);
 
-      const auto [normalizer, lse] = softmax.totals();
+      const auto totals = softmax.totals();
+      const Centre& centre = v_centres_[query_ring_.stage(q_use)];
+      o.each([&](float& v, int half, int i) {
+        const auto pair = Pack<float, 2>::load(centre.channel + o.col(i - i % 2));
+        v = fmaf(v, totals.factor[half], pair[i % 2]);
+      });
+      ptx::fence_async_proxy();
+      query_ring_.release(q_use);
+      // The mask says whether a row sees any key, as huge scores can lose all their weights.
+      const auto validity = totals.lse.of([&](int half) {
+        if (!mask.keys_seen<1>(query + o.row(half), 1).count) return 0.0f;
+        return fabsf(totals.lse[half]) < kLseLimit ? 1.0f : bit_cast<float>(kFloatNan);
+      });
+      const auto lse = validity.of([&](int half) {
+        return validity[half] == 0 ? -kInfinity : totals.lse[half] * validity[half];
+      });
       store_rows<Cfg::kValueDim>(args.o.rows(work.sequence, work.queries, work.head, query), 0, o,
-                                 normalizer);
+                                 validity);
       // A quad's first two lanes take a row each.
       const auto rows = args.lse.rows(work.sequence, work.queries, work.head, query);
       const int lane = lane_index() % 4;
@@ -134,6 +152,7 @@ class Fp8Forward {
 
  private:
   Tile q_[kQueryStages], k_[kStages], v_[kStages];
+  Centre v_centres_[kQueryStages];  // comes with q
   Ring<kQueryStages, Reader::kThread> query_ring_;
   Ring<kStages> key_ring_;
   Work work_[kQueryStages];  // comes with q

@@ -23,6 +23,24 @@ struct PerTile {
   }
 };
 
+// What the cast subtracts from all the keys, or values, of one sequence and head. See centres.cu.
+struct alignas(kVectorBytes) Centre {
+  float channel[kSide];
+};
+
+struct Centres {
+  Centre* data;
+  int sequences;
+
+  TE_DEVICE Centre& of(int sequence, int head) const {
+    return data[i64{head} * sequences + sequence];
+  }
+};
+
+// From this magnitude of a row's log-sum-exp on, its rounding to float32 would move the weights by
+// a percent and more. Such rows become NaN.
+constexpr float kLseLimit = 0x1p17f;
+
 // The order of every 16 tokens along a transposed tile's rows. A matmul sums over them, so they
 // take whatever order costs its other operand no shuffle.
 enum class Order {

@@ -40,6 +40,18 @@ TE_DEVICE Token load_token(const Rows<T>& rows) {
   return load_token<kDim, kAligned>(first, rows.element_stride);
 }
 
+TE_DEVICE Token load_centre(const Centre& centre) {
+  const float* const own = centre.channel + own_channel(0);
+  Token x;
+  TE_UNROLL
+  for (int c = 0; c < kChunks; ++c) {
+    const auto values = widen(Pack<float, kChunk>::load(own + 32 * c));
+    TE_UNROLL
+    for (int i = 0; i < kChunk; ++i) x[c * kChunk + i] = values[i];
+  }
+  return x;
+}
+
 // `rows` are dense.
 template <int kDim, class T>
 TE_DEVICE void store_token(const Rows<T>& rows, const Token& x) {

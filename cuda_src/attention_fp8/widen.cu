@@ -1,4 +1,5 @@
 // Undoes cast.cu's scales, rotation and layout, for the 16-bit kernels of GPUs without wgmma.
+// v gets its centre back, and k stays centred.
 #include "attention_fp8/tokens.cuh"
 
 namespace te {
@@ -9,6 +10,7 @@ struct Fp8WidenArgs {
   Heads<e4m3> rows;     // of q or k
   PerTile<Tile> tiles;  // of v
   PerTile<float> scales;
+  Centres centres;  // of v
   Schedule schedule;
 };
 
@@ -37,8 +39,9 @@ __global__ void __launch_bounds__(kCastThreads, 2)
     x = load_token<kSide, true>(args.rows.rows(work.sequence, span, work.head, first));
     x = with_signs(hadamard(x), own_channel);
   }
-  store_token<Cfg::kDim>(args.target.rows(work.sequence, span, work.head, first),
-                         x * *args.scales.of(span, work.head, work.tile));
+  x = x * *args.scales.of(span, work.head, work.tile);
+  if constexpr (Cfg::kValues) x = x + load_centre(args.centres.of(work.sequence, work.head));
+  store_token<Cfg::kDim>(args.target.rows(work.sequence, span, work.head, first), x);
 }
 
 }  // namespace te

@@ -50,6 +50,19 @@ def test_it_shards_along_the_batch_and_the_heads():
     assert max(errors(step(*sharded), step(*whole))) == 0
 
 
+def test_lse_and_its_gradient_with_an_offset_on_the_keys(platform):
+    q, k, v, do = inputs(2, 1)
+
+    def run(fp8, q, k, v, do):
+        (o, lse), backward = jax.vjp(partial(in_fp8, fp8=fp8, return_lse=True), q, k, v)
+        return o, lse, *backward((do, do[..., 0].swapaxes(1, 2).astype(lse.dtype)))
+
+    got, expected = (jax.vmap(partial(run, fp8))(q, k + 20, v, do) for fp8 in (True, False))
+    o, lse, *gradients = errors(got, expected)
+    assert lse < 0.005
+    assert max(o, *gradients) < 0.1
+
+
 def test_flax(platform):
     pytest.importorskip("flax")
     from te_rtc.jax import flax

@@ -19,4 +19,5 @@ def launch(call, put):
     results = attention.forward()
     if (dlse := call.values.get("dlse")) is not None:
         dlse = put(dlse[0] if "t" in call.q_axes else dlse.swapaxes(1, 2))
-    return *results, attention.backward(do, results, dlse, call.case.deterministic)
+    lse = attention.lse(call.placed(put)[0][0], results)
+    return results.o, lse, attention.backward(do, results, dlse, call.case.deterministic)

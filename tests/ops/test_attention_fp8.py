@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -55,8 +56,11 @@ class _Host:
 
 
 @cache
-def prepared(case):
-    call = Call(case)
+def prepared(case, offset=0):
+    """Each sequence and head of k and of v gets an offset of its own, of that many spreads."""
+    call, rng = Call(case), np.random.default_rng(1)
+    for x, span in product((call.values["k"], call.values["v"]), call.keys.spans):
+        x[span] += (offset * rng.choice((-1, 1), x.shape[2:])).astype(x.dtype)
     return call, run(call, _Host), formula(call, exact=True)
 
 
@@ -113,11 +117,60 @@ def test_the_reference_is_attention_within_the_rounding_of_q_k_and_v(name):
         assert 0.01 < error(reference[key], exact[key]) < 0.07, key
 
 
+def check_offsets(backend, case, offset):
+    """Uncentred, an offset of 20 on k gives errors of 40% and more, and one on v 60% in dq.
+
+    What is left of the latter is BF16's rounding of o, which the backward pass reads.
+    """
+    call, _, exact = prepared(case, offset)
+    results = run(call, backend)
+    np.testing.assert_allclose(results.pop("lse"), exact["lse"], atol=0.2)
+    for name, result in results.items():
+        assert error(result, exact[name]) < {"o": 0.01, "dq": 0.13}.get(name, 0.1), name
+    idle = ~call.queries.real[..., None] | np.isneginf(exact["lse"])
+    assert not results["o"][idle].any()
+    assert not results["dq"][idle].any()
+
+
+# Without a gradient of lse, dq has no term as large as the offset, behind which errors could hide.
+OFFSET_CASES = {
+    "causal": (replace(CASES["causal"], heads=(4, 2), dlse=False), 3),
+    "unmasked": (WHOLE, 20),
+    "ragged": (CASES["ragged"], 20),
+    "packed": (replace(CASES["packed"], dlse=True), 20),
+}
+
+
+@pytest.mark.one_arch
+@pytest.mark.parametrize("name", OFFSET_CASES)
+def test_offsets_on_k_and_v_cost_no_accuracy(kernel_backend, name):
+    check_offsets(kernel_backend, *OFFSET_CASES[name])
+
+
+@pytest.mark.parametrize("name", OFFSET_CASES)
+def test_nor_do_they_in_the_reference(name):
+    check_offsets(_Host, *OFFSET_CASES[name])
+
+
+@pytest.mark.parametrize("dlse", [False, True])
+def test_nor_on_other_gpus(dlse):
+    case = replace(CASES["ragged"], dims=(64, 64), dlse=dlse, deterministic=False)
+    check_offsets(emulated(80), case, 20)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["narrow", *LONG])
+def test_nor_in_more_shapes(main_loop, name):
+    check_offsets(main_loop, (CASES | LONG)[name], 20)
+
+
 def assert_cast_as_the_reference(backend, case):
-    call = prepared(case)[0]
-    actual, expected = (cast(call, put)[0].heads for put in (backend.put, _Host.put))
-    for x, y in zip(actual, expected, strict=True):
-        assert_same(backend.get(x), y)
+    for offset in 0, 3:
+        call = prepared(case, offset)[0]
+        actual, expected = (cast(call, put)[0].heads for put in (backend.put, _Host.put))
+        assert expected.k_centres.any() == expected.v_centres.any() == bool(offset)
+        for x, y in zip(actual, expected, strict=True):
+            assert_same(backend.get(x), y)
 
 
 @pytest.mark.one_arch
@@ -131,10 +184,14 @@ def normal(*shape, seed=0):
 
 
 @pytest.mark.one_arch
-@pytest.mark.parametrize(("layout", "rotary"), [("bshd", 128), ("thd", 64)])
-def test_the_cast_takes_qk_norm_and_rope(kernel_backend, layout, rotary):
-    q, k = normal(2, 70, 2, 128).astype(BF16), normal(2, 70, 1, 128, seed=1).astype(BF16)
+@pytest.mark.parametrize(
+    ("layout", "rotary", "offset"), [("bshd", 128, 0), ("thd", 64, 0), ("thd", 64, 2)]
+)
+def test_the_cast_takes_qk_norm_and_rope(kernel_backend, layout, rotary, offset):
+    """With an offset the angles are close to 1, so that a turned offset is left to be removed."""
+    q, k = normal(2, 70, 2, 128).astype(BF16), (normal(2, 70, 1, 128, seed=1) + offset).astype(BF16)
     angles = np.tile(normal(2, 70, rotary // 2), 2)
+    angles = 1 + angles / 20 if offset else angles
     tables, gamma = (np.cos(angles), np.sin(angles)), normal(128).astype(BF16)
     norm = {"eps": 0.1, "zero_centered_gamma": True}
     lengths = {}
@@ -147,6 +204,7 @@ def test_the_cast_takes_qk_norm_and_rope(kernel_backend, layout, rotary):
         heads = cast_attention(
             *map(backend.put, (q, k, k)), layout=layout, rope=rope, **given
         ).heads
+        assert backend.get(heads.k_centres).any() == bool(offset)
         return [backend.get(x).astype("float32") for x in heads[:2]]
 
     rope = FusedRope(Rope(*map(kernel_backend.put, (*tables, gamma))), RopeForward(**norm))
@@ -155,7 +213,7 @@ def test_the_cast_takes_qk_norm_and_rope(kernel_backend, layout, rotary):
     results = codes(kernel_backend, q, k, rope), codes(_Host, q, k, on_host)
     for fused, reference, unfused in zip(*results, codes(_Host, *apart, None), strict=True):
         assert (fused != reference).mean() < 1e-3
-        assert error(fused, unfused) < 0.02  # which rounds to 16 bits on the way
+        assert error(fused, unfused) < 0.02 * (1 + offset / 2)  # which rounds to 16 bits on the way
 
 
 def attend(backend, q, k, v, do=None, **options):
@@ -224,6 +282,85 @@ def test_later_tokens_do_not_change_how_earlier_ones_round(kernel_backend):
 
 
 @pytest.mark.one_arch
+def test_a_centre_does_not_depend_on_later_tiles(kernel_backend):
+    x = normal(1, 200, 1, 128) + 5
+    louder = np.concatenate((x[:, :128], 3 * x[:, 128:]), 1)
+    (o,), (other,) = (attend(kernel_backend, y, y, y, causal="top_left") for y in (x, louder))
+    assert_same(other[:, :128], o[:, :128])
+
+
+@pytest.mark.one_arch
+@pytest.mark.parametrize("kind", ["normal", "small offset", "outliers", "sink"])
+def test_no_centre_is_taken_unless_it_clearly_helps(kernel_backend, kind):
+    x = normal(1, 130, 1, 128)
+    if kind == "small offset":
+        x[..., :8] += 2
+    elif kind == "outliers":
+        x[:, :20] += 1000
+    elif kind == "sink":
+        x[:, 1:] += 5
+    for backend in kernel_backend, _Host:
+        heads = cast_attention(*[backend.put(x.astype(BF16))] * 3).heads
+        assert not backend.get(heads.k_centres).any()
+        assert not backend.get(heads.v_centres).any()
+
+
+@pytest.mark.one_arch
+def test_keys_that_no_query_sees_give_no_centre(kernel_backend):
+    q, k, v = (normal(1, tokens, 1, 128, seed=n) for n, tokens in enumerate((20, 300, 300)))
+    options = {"causal": "bottom_right", "window": (100, 0)}
+    (expected,) = attend(kernel_backend, q, k, v, **options)
+    k[:, :128] = v[:, :128] = 1000
+    assert_same(attend(kernel_backend, q, k, v, **options)[0], expected)
+
+
+@pytest.mark.one_arch
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_centre_carries_no_nan_to_other_tiles(kernel_backend, bad):
+    q, k, v = (normal(1, 300, 1, 128, seed=seed) + 20 * (seed > 0) for seed in range(3))
+    expected = softmax_times(q[0, -1:, 0], k[0, -41:, 0], v[0, -41:, 0])
+    k[0, 3, 0, 5] = v[0, 4, 0, 6] = bad
+    with np.errstate(invalid="ignore"):
+        (o,) = attend(kernel_backend, q, k, v, causal="top_left", window=(40, 0))
+    assert np.isnan(o[:, 4:44]).all()
+    assert np.isfinite(o[:, 256:]).all()
+    assert error(o[0, -1] - 20, expected - 20) < 0.3  # most of which is BF16's rounding of o
+
+
+def check_large_scores(backend, dim, score):
+    """The first tile's queries give that score to one key, and a far lower one to the other."""
+    q, v, do = (normal(1, tokens, 1, dim, seed=n) for n, tokens in enumerate((130, 2, 130)))
+    k = np.zeros_like(v)
+    k[0, :, 0, 0] = 1, 0.5 if score > 0 else 2
+    k[0, :, 0, 1] = 2, -2  # so that no centre is taken
+    q[:, :128] = 0
+    q[:, :128, :, 0] = score * dim**0.5 * np.linspace(1, 1.1, 128)[:, None]
+    with np.errstate(invalid="ignore"):
+        o, *grads = attend(backend, q, k, v, do)
+    assert error(o[0, 128:, 0], softmax_times(q[0, 128:, 0], k[0, :, 0], v[0, :, 0])) < 0.1
+    if abs(score) > 2**17:
+        assert all(np.isnan(x[:, :128]).all() for x in (o, *grads))
+    else:
+        assert error(o[:, :128], v[:, :1].repeat(128, 1)) < 0.04
+        assert error(grads[2].sum(1), do.sum(1)) < 0.05
+
+
+LARGE_SCORES = [1e5, -1e5, 2e5, 1e7, -1e10, 1e30]
+
+
+@pytest.mark.one_arch
+@pytest.mark.parametrize("score", LARGE_SCORES)
+def test_large_scores_are_right_or_nan(kernel_backend, score):
+    check_large_scores(kernel_backend, 128, score)
+
+
+@pytest.mark.parametrize("score", LARGE_SCORES)
+def test_so_they_are_in_the_reference_and_on_other_gpus(score):
+    for backend in _Host, emulated(80):
+        check_large_scores(backend, 64, score)
+
+
+@pytest.mark.one_arch
 @pytest.mark.parametrize("where", range(4), ids=["q", "k", "v", "do"])
 def test_an_infinity_is_not_clipped_in_silence(kernel_backend, where):
     inputs = [normal(1, 20, 1, 128, seed=seed) for seed in range(4)]
@@ -255,6 +392,8 @@ def test_a_deterministic_pass_gives_the_same_bits(main_loop):
 def test_long_sums_of_one_sign_do_not_drift(main_loop):
     """Left in the tensor cores, 4096 such terms would lose 7%."""
     q, ones = np.zeros((1, 16384, 1, 128)), np.ones((1, 16384, 1, 128))
-    o, _, _, dv = attend(main_loop, q, q, 1.75 * ones, 1.75 * ones)
+    v = 1.75 * ones
+    v[:, 0] = 0  # so that no centre is taken
+    o, _, _, dv = attend(main_loop, q, q, v, 1.75 * ones)
     np.testing.assert_allclose(o, 1.75, rtol=0.01)
     np.testing.assert_allclose(dv, 1.75, rtol=0.01)

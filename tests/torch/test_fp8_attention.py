@@ -86,6 +86,17 @@ def test_compiled_and_deterministic(device):
     assert max(map(error, first, expected)) < 0.1
 
 
+def test_compiled_lse_keeps_an_offset_on_the_keys(device):
+    def lse(q, k, v, fp8=True):
+        return functional.attention(q, k + 20, v, return_lse=True, fp8=fp8)[1]
+
+    inputs = heads()
+    got = with_gradients(torch.compile(lse, fullgraph=True, backend="aot_eager"), *inputs)
+    expected = with_gradients(lambda *inputs: lse(*inputs, fp8=False), *inputs)
+    for x, y, limit in zip(got, expected, (0.005, 0.02, 0.1), strict=False):
+        assert error(x, y) < limit
+
+
 def test_it_saves_half_of_q_k_and_v():
     def saved_bytes(fp8):
         inputs, sizes = (

@@ -7,7 +7,11 @@ from te_rtc.core.quantizers import Array
 from te_rtc.interop.dispatch import call
 from te_rtc.ops.attention.layout import LAYOUTS
 from te_rtc.ops.attention_fp8.cast import Fp8AttentionCast
-from te_rtc.ops.attention_fp8.operators import Fp8AttentionBackward, Fp8AttentionForward
+from te_rtc.ops.attention_fp8.operators import (
+    Fp8AttentionBackward,
+    Fp8AttentionForward,
+    Fp8AttentionLse,
+)
 from te_rtc.ops.attention_fp8.records import (
     BackwardArgs,
     CastArgs,
@@ -16,6 +20,7 @@ from te_rtc.ops.attention_fp8.records import (
     Fp8Gradients,
     Fp8Heads,
     Lengths,
+    LseArgs,
     Rope,
 )
 from te_rtc.ops.rope.operators import RopeForward
@@ -40,10 +45,15 @@ class Fp8Attention(NamedTuple):
     def forward(self) -> ForwardResults:
         return call(Fp8AttentionForward, self.options, ForwardArgs(self.heads, self.lengths))
 
+    def lse(self, q: Array, results: ForwardResults) -> Array:
+        """Of the keys as they were given. q is the cast's argument, which had no RoPE to take."""
+        args = LseArgs(q, self.heads, self.lengths, results.lse)
+        return call(Fp8AttentionLse, self.options, args).lse
+
     def backward(
         self, do: Array, results: ForwardResults, dlse: Array = None, deterministic: bool = False
     ) -> Fp8Gradients:
-        """The gradients of q and k are of what RoPE made of them."""
+        """The gradients of q and k are of what RoPE made of them. dlse is of `lse`'s result."""
         args = BackwardArgs(do, self.heads, self.lengths, results, dlse)
         return call(Fp8AttentionBackward, (*self.options, deterministic), args)
 
@@ -64,7 +74,7 @@ def cast_attention(
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window is {window!r}; use a pair (left, right), such as (1024, 0)")
     args = CastArgs(q, k, v, Lengths(**lengths), rope.arrays if rope else None)
-    heads = call(Fp8AttentionCast, (layout, *(rope[1:] if rope else ())), args)
+    heads = call(Fp8AttentionCast, (layout, causal, *window, *(rope[1:] if rope else ())), args)
     dims = q.shape[-1], LAYOUTS[layout].v.holder(q, k, v).shape[-1]
     options = as_dtype(q.dtype), *map(int, dims), layout, scale, causal, *window
     return Fp8Attention(options, heads, args.lengths)

@@ -44,13 +44,16 @@ def fp8_attention_rule(
     """It saves q, k and v only as they were cast. `options` are those of `cast_attention`."""
     require_bool("deterministic", deterministic)
     require_bool("return_lse", return_lse)
+    if return_lse and options.get("rope"):
+        raise ValueError("FP8 attention cannot both apply RoPE and return lse; apply RoPE first")
     q, k, v = qkv = tuple(map(array_of, inputs))
     options |= {name: array_of(value) for name, value in lengths._asdict().items()}
     attention = cast_attention(q, k, v, **options)
     out = attention.forward()
     count = partial(flops.count, inputs[0].tape, options["layout"], qkv, attention.lengths[:2])
     count(backward=False)
-    results = tuple(computed(x, *inputs) for x in out[: 1 + return_lse])
+    arrays = (out.o, attention.lse(q, out)) if return_lse else (out.o,)
+    results = tuple(computed(x, *inputs) for x in arrays)
 
     @backward_of(*results)
     def _(do: Array, dlse: Array | None = None) -> None:

@@ -23,17 +23,18 @@ from te_rtc.ops.attention_fp8.launches import (
     Tiled,
     by_tiles,
     cleared,
+    group_of,
     launch,
 )
 from te_rtc.ops.attention_fp8.records import SIDE
-from te_rtc.ops.attention_fp8.sides import Side, per_tile
+from te_rtc.ops.attention_fp8.sides import Side, centres_argument, per_tile
 
 Sides = tuple[Side[Buffer], Side[Buffer], Side[Buffer]]
 
 _THREADS = 384  # a producer's warpgroup, and two consumers
 _STATISTICS_WORDS = 2 * SIDE + 4
-# Two stages of q, and four of k and v.
-_FORWARD_BYTES = 10 * TILE_BYTES + SMALL_BYTES
+# Two stages of q and of v's centre, and four of k and v.
+_FORWARD_BYTES = 10 * TILE_BYTES + 2 * SIDE * float32.size + SMALL_BYTES
 # Three tiles for the keys, two stages of four for the queries, one for ds and two for dq.
 _BACKWARD_BYTES = 14 * TILE_BYTES + 2 * _STATISTICS_WORDS * float32.size + SMALL_BYTES
 
@@ -61,7 +62,7 @@ class LoopConfig(ShapeConfig):
 def plan_forward(gpu: Gpu, problem: Problem, sides: Sides) -> Plan:
     q, k, v = sides
     schedule, out, heads = Schedule(problem, SIDE, SIDE), problem.outputs, problem.q.heads
-    section = schedule.section(problem.k, 2 * SIDE / _group(problem))
+    section = schedule.section(problem.k, 2 * SIDE / group_of(problem))
     return (
         cleared(schedule, out.o, out.lse)
         + schedule.plan()
@@ -74,11 +75,12 @@ def plan_forward(gpu: Gpu, problem: Problem, sides: Sides) -> Plan:
             _map(q),
             _map(k),
             *map(per_tile, (v.codes, q.scales, k.scales, v.scales)),
+            centres_argument(v.centres),
             heads_argument(problem.o),
             lse_argument(problem, out.lse),
             schedule.argument(heads, section, draws=True),
             window_argument(problem),
-            i32(_group(problem)),
+            i32(group_of(problem)),
             f32(problem.scale),
         )
     )
@@ -124,9 +126,10 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
         lse_argument(problem, gradients.dlse),
         per_tile(q.scales),
         per_tile(v.scales),
+        centres_argument(v.centres),
         scratch,
         by_queries,
-        i32(_group(problem)),
+        i32(group_of(problem)),
         f32(problem.scale),
     )
     plan += launch(
@@ -142,7 +145,7 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
         heads_argument(gradients.dv),
         Walks(schedule, gpu.sms).argument(8 * SIDE, draws=True),
         window_argument(problem),
-        i32(_group(problem)),
+        i32(group_of(problem)),
     )
     finish = heads_argument(gradients.dq), scratch, by_queries
     return plan + launch("backward_finish", ShapeConfig(*shape), query_tiles, 2 * SIDE, 0, *finish)
@@ -150,10 +153,6 @@ def plan_backward(gpu: Gpu, problem: Problem, sides: Sides, gradients: Gradients
 
 def _shape(problem: Problem) -> tuple[DType, int, int]:
     return problem.q.dtype, problem.q.dim, problem.v.dim
-
-
-def _group(problem: Problem) -> int:
-    return max(problem.q.heads // max(problem.k.heads, 1), 1)
 
 
 def _rows(side: Side[Buffer]) -> Argument:

@@ -7,9 +7,10 @@ from te_rtc.core.kernel import Kernel
 from te_rtc.core.plan import Argument, Launch, Plan, Zero, i32, i64
 from te_rtc.core.spec import Buffer
 from te_rtc.ops.attention.arguments import heads_argument
+from te_rtc.ops.attention.problem import Problem
 from te_rtc.ops.attention.schedule import Schedule
 from te_rtc.ops.attention_fp8.records import SIDE
-from te_rtc.ops.attention_fp8.sides import Side, per_tile
+from te_rtc.ops.attention_fp8.sides import Side, centres_argument, per_tile
 
 TILE_BYTES = SIDE * SIDE
 SMALL_BYTES = 256  # of shared memory, for barriers and the like
@@ -53,7 +54,13 @@ class SideConfig(Tiled):
 
 
 def side_arguments(side: Side[Buffer]) -> tuple[Argument, ...]:
-    """The rows of q or k, the tiles of v, and the scales."""
+    """The rows of q or k, the tiles of v, the scales and the centres."""
+    rest = per_tile(side.scales), centres_argument(side.centres)
     if side.name == "v":
-        return (None, *(i64(0),) * 4), per_tile(side.codes), per_tile(side.scales)
-    return heads_argument(side.part.heads(side.codes)), (None, i32(0)), per_tile(side.scales)
+        return (None, *(i64(0),) * 4), per_tile(side.codes), *rest
+    return heads_argument(side.part.heads(side.codes)), (None, i32(0)), *rest
+
+
+def group_of(problem: Problem) -> int:
+    """The heads of queries for each head of keys."""
+    return max(problem.q.heads // max(problem.k.heads, 1), 1)

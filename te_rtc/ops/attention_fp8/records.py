@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple
 from te_rtc.core.record import T, inlined
 
 SIDE = 128  # the tokens of a tile, and the channels to which a head is padded
+LSE_LIMIT = 2.0**17  # kLseLimit of tiles.cuh
 
 
 @inlined
@@ -45,6 +46,8 @@ class Fp8Heads(NamedTuple, Generic[T]):
     q_scales: T  # float32 [heads, batch, tiles]; a ragged side has a batch of 1
     k_scales: T
     v_scales: T
+    k_centres: T  # float32 [heads, sequences, SIDE], subtracted before the cast
+    v_centres: T
 
 
 class ForwardArgs(NamedTuple, Generic[T]):
@@ -55,6 +58,17 @@ class ForwardArgs(NamedTuple, Generic[T]):
 @inlined
 class ForwardResults(NamedTuple, Generic[T]):
     o: T
+    lse: T  # of the centred keys
+
+
+class LseArgs(NamedTuple, Generic[T]):
+    q: T  # the array that held it before the cast
+    heads: Fp8Heads[T]
+    lengths: Lengths[T]
+    centred: T
+
+
+class LseResult(NamedTuple, Generic[T]):
     lse: T
 
 

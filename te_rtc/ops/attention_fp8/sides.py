@@ -8,7 +8,7 @@ from te_rtc.core.dtypes import e4m3, float32
 from te_rtc.core.plan import Argument, i32
 from te_rtc.core.record import T
 from te_rtc.core.sharding import ShardingRule
-from te_rtc.core.spec import Buffer, Spec, ceil_div
+from te_rtc.core.spec import Buffer, Spec, ceil_div, pointer_to
 from te_rtc.ops.attention.layout import Layout, Part
 from te_rtc.ops.attention.problem import Heads, Problem
 from te_rtc.ops.attention_fp8.records import SIDE, Fp8Heads, Lengths
@@ -19,14 +19,15 @@ class Side(NamedTuple, Generic[T]):
     codes: T
     scales: T
     part: Part  # where the codes of q or k have their axes
+    centres: T | None = None
 
 
 def sides_of(layout: Layout, heads: Fp8Heads[T]) -> tuple[Side[T], Side[T], Side[T]]:
     of_q, of_k = _parts(layout)
     return (
         Side("q", heads.q_codes, heads.q_scales, of_q),
-        Side("k", heads.k_codes, heads.k_scales, of_k),
-        Side("v", heads.v_tiles, heads.v_scales, of_k),
+        Side("k", heads.k_codes, heads.k_scales, of_k, heads.k_centres),
+        Side("v", heads.v_tiles, heads.v_scales, of_k, heads.v_centres),
     )
 
 
@@ -45,12 +46,19 @@ def specs_of(layout: Layout, problem: Problem) -> Fp8Heads[Spec]:
         for part, side in zip(_parts(layout), (problem.q, problem.k), strict=True)
     )
     of_k = scales(problem.k)
-    return Fp8Heads(q, k, Spec((*of_k.shape, SIDE, SIDE), e4m3), scales(problem.q), of_k, of_k)
+    v = Spec((*of_k.shape, SIDE, SIDE), e4m3)
+    centres = Spec((problem.k.heads, problem.sequences, SIDE), float32)
+    return Fp8Heads(q, k, v, scales(problem.q), of_k, of_k, centres, centres)
 
 
 def per_tile(buffer: Buffer) -> Argument:
     """A PerTile of tiles.cuh, from [heads, batch, tiles, ...]."""
     return buffer.pointer, i32(buffer.shape[1] * buffer.shape[2])
+
+
+def centres_argument(buffer: Buffer | None) -> Argument:
+    """A Centres of tiles.cuh."""
+    return pointer_to(buffer), i32(buffer.shape[1] if buffer else 0)
 
 
 def sharding_rules(
