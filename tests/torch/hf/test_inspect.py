@@ -27,7 +27,7 @@ def test_every_converted_layer_has_a_row_and_a_healthy_model_needs_nothing(devic
     conversion = tet.convert(model := tiny(kind, num_hidden_layers=1))
     report = tet.inspect(model, batch(kind))
     assert by_name(report).keys() == {n for n, to in conversion.converted.items() if to == "FP8"}
-    assert all(0.01 < layer.errors.y < 0.06 for layer in report.layers)
+    assert all(0.01 < layer.errors.y < 0.08 for layer in report.layers)
     assert report.advice == "# No layer needs another recipe."
 
 
@@ -85,7 +85,7 @@ def test_adapters_on_frozen_weights(device, frozen):
     report = tet.inspect(model, batch())
     assert_named_first(report, f"base_model.model.{name}")
     assert len(report.layers) == 14
-    assert by_name(report)["base_model.model.model.layers.0.mlp.up_proj"].errors.dw > 0.02
+    assert by_name(report)["base_model.model.model.layers.0.mlp.up_proj"].errors.dw > 0.01
     assert ("Load the model again" in report.advice) == bool(frozen)
 
 

@@ -121,6 +121,29 @@ class DeferredLogits:
         )
 
 
+class _DeferringHead:
+    """Takes the head's place during a call."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        self._head = head
+
+    def __call__(self, hidden: Tensor) -> DeferredLogits:
+        return DeferredLogits(self._head, hidden)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+def _place_of(head: nn.Module, model: nn.Module) -> tuple[dict[str, Any], str]:
+    """The children of the head's parent, and its name among them."""
+    for parent in model.modules():
+        children = torch_private.children(parent)
+        for name, child in children.items():
+            if child is head:
+                return children, name
+    raise ValueError("the output head is no submodule of the model; convert it with logits=True")
+
+
 class WithoutLogits(Disguised):
     """A call with labels runs the head inside the loss, a chunk of tokens at a time."""
 
@@ -145,12 +168,13 @@ class WithoutLogits(Disguised):
             _warn_of_logits("the model's loss_function has been replaced")
             outputs = super().forward(*args, **kwargs)
         else:
-            # Through __dict__, because dynamo in PyTorch 2.11 cannot trace `del head.forward`.
-            head.__dict__["forward"] = partial(DeferredLogits, head)
+            # Dynamo in PyTorch 2.11 would not see a change to the head's own forward.
+            children, name = _place_of(head, self)
+            children[name] = _DeferringHead(head)
             try:
                 outputs = super().forward(*args, **kwargs)
             finally:
-                del head.__dict__["forward"]
+                children[name] = head
         outputs = type(outputs)(**{name: x for name, x in outputs.items() if name != "logits"})
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return outputs if as_dict else outputs.to_tuple()
