@@ -59,7 +59,9 @@ def pins_in(text: str) -> Pins:
 
 def resolve(python: str, *requirements: str) -> Pins:
     target = "--python-version", python, "--python-platform", "x86_64-manylinux_2_28"
-    return pins_in(uv("pip", "compile", "-", *target, stdin="\n".join(requirements)))
+    return pins_in(
+        uv("pip", "compile", "-", "--no-python-downloads", *target, stdin="\n".join(requirements))
+    )
 
 
 def cuda_major(pins: Pins) -> int:
@@ -68,6 +70,14 @@ def cuda_major(pins: Pins) -> int:
     if len(found) != 1:
         raise Failure(f"no one extra suits these packages: {', '.join(pins)}")
     return found[0]
+
+
+def within_cupys_limit(pins: Pins, python: str) -> Pins:
+    """CuPy does not take a new series of NumPy at once, so NumPy may step back to its limit."""
+    if "numpy" not in pins:
+        return pins
+    cupy = f"cupy-cuda{cuda_major(pins)}x>=14.2"
+    return pins | {"numpy": resolve(python, cupy, f"numpy<={pins['numpy']}")["numpy"]}
 
 
 def require_undisturbed(before: Pins, after: Pins) -> None:
@@ -107,7 +117,8 @@ def check_resolution() -> None:
     require_readme_suits(resolve(PYTHONS[-1], "torch"))
     for framework in FLOORS:
         for python in PYTHONS:
-            for before in releases(framework, python):
+            for brought in releases(framework, python):
+                before = within_cupys_limit(brought, python)
                 extras = EXTRAS[cuda_major(before)]
                 version = before[framework.partition("[")[0]]
                 print(f"Python {python}, {framework} {version}, .[{extras}]: ", end="", flush=True)
@@ -139,7 +150,8 @@ def check_install(corner: Corner, folder: Path) -> None:
         require_readme_suits(before)
 
     output_of(python, "-m", "pip", "install", "--no-compile", f".[{extras}]")
-    require_undisturbed(before, pins_in(uv("pip", "freeze", "--python", python)))
+    after = pins_in(uv("pip", "freeze", "--python", python))
+    require_undisturbed(within_cupys_limit(before, corner.python), after)
     output_of(python, "-m", "pip", "check")
 
     uv("pip", "install", "--python", python, "hypothesis", "pytest")

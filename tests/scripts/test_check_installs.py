@@ -31,3 +31,11 @@ def test_the_checks_start_at_the_floor_of_jax():
 def test_each_pattern_of_smoke_tests_finds_some():
     tests = check_installs.ROOT / "tests"
     assert [pattern for pattern in check_installs.SMOKE_TESTS if not any(tests.glob(pattern))] == []
+
+
+def test_numpy_may_step_back_only_to_cupys_limit(monkeypatch):
+    monkeypatch.setattr(check_installs, "resolve", lambda *_: {"numpy": "2.5.5"})
+    expected = check_installs.within_cupys_limit(CUDA_13 | {"numpy": "2.6.0"}, "3.13")
+    check_installs.require_undisturbed(expected, CUDA_13 | {"numpy": "2.5.5"})
+    with pytest.raises(Failure, match="replaces numpy"):
+        check_installs.require_undisturbed(expected, CUDA_13 | {"numpy": "2.4.6"})

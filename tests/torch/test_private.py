@@ -43,6 +43,10 @@ def test_what_needs_autograd_where_no_gradient_does():
         with context:
             assert torch_private.needs_autograd()
         assert not torch_private.needs_autograd()
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+def test_torch_jit_trace_needs_autograd():
     seen = []
     torch.jit.trace(lambda x: seen.append(torch_private.needs_autograd()) or -x, torch.ones(()))
     assert seen[0]
