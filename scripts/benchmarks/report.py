@@ -149,7 +149,7 @@ def headline(rows: list[Row]) -> str:
     def span(gains: list[float]) -> str:
         return f"{min(gains):.2f} to {max(gains):.2f}"
 
-    best = span([min(row["peers"].values()) / row["us"] for row in steps])
+    best = span([gain for row in steps if (gain := speedup(row))])
     eager = span([row["peers"]["eager"] / row["us"] for row in steps])
     return textwrap.fill(
         f"With te_rtc's AdamW, a whole training step on an {steps[0]['gpu']} is then **{best} "

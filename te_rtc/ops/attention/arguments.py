@@ -64,11 +64,10 @@ def window_argument(problem: Problem) -> Argument:
 
 def scores_argument(problem: Problem, parts: int = 1) -> Argument:
     """Each of a group's `parts` counts as a group of its own."""
-    heads = problem.q.heads
     threshold = min(round(problem.dropout * 2**32), 2**32 - 1)
     return (
-        i32(heads),
-        i32(heads // max(problem.k.heads, 1) // parts),
+        i32(problem.q.heads),
+        i32(problem.group // parts),
         f32(problem.scale),
         window_argument(problem),
         _bias_argument(problem),

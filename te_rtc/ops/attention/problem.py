@@ -81,6 +81,11 @@ class Problem:
     inputs: AttentionArgs[Buffer]  # with no rng_state unless there is dropout
     outputs: AttentionOutputs[Buffer]
 
+    @property
+    def group(self) -> int:
+        """The heads of queries for each head of keys."""
+        return self.q.heads // max(self.k.heads, 1)
+
     def mean_length(self, side: Heads) -> int:
         """Ragged lengths are known only on the device."""
         return side.tokens // max(self.sequences, 1) if side.ragged else side.tokens

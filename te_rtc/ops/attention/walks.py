@@ -66,8 +66,7 @@ class Walks:
 
     @property
     def _group(self) -> int:
-        problem = self.schedule.problem
-        return problem.q.heads // max(problem.k.heads, 1)
+        return self.schedule.problem.group
 
     @property
     def _count(self) -> int:

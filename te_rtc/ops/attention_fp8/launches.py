@@ -62,5 +62,5 @@ def side_arguments(side: Side[Buffer]) -> tuple[Argument, ...]:
 
 
 def group_of(problem: Problem) -> int:
-    """The heads of queries for each head of keys."""
-    return max(problem.q.heads // max(problem.k.heads, 1), 1)
+    """Never zero, as plans and kernels divide by it."""
+    return max(problem.group, 1)

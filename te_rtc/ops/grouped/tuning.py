@@ -87,9 +87,9 @@ def _sm90(job: Job) -> Iterator[Tuning]:
         yield Tuning(128, 256, stages=4, sink_panels=1, registers=232)
     if job.n <= 128:
         yield Tuning(128, 128, stages=5, sink_panels=2, registers=232)
-    if job.k is None and job.n >= _WIDE and job.promotes and not job.block_scales:
-        yield Tuning(128, 256, stages=4, sink_panels=2, registers=232)
     if job.promotes and not job.block_scales:
+        if job.k is None and job.n >= _WIDE:
+            yield Tuning(128, 256, stages=4, sink_panels=2, registers=232)
         # While one consumer adds its sums, two others keep the tensor cores busy.
         yield Tuning(192, 128, stages=4, sink_panels=2, registers=152)
     if job.k is not None and job.k * job.element.size > _FEW_STAGES * PANEL_BYTES:
