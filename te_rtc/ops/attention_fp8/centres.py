@@ -52,23 +52,24 @@ class LseConfig(launches.Tiled):
     element: DType
     dim: int
     aligned: bool
+    gradient: bool
 
 
 def plan_lse(
-    name: str, problem: Problem, rows: Heads, centred: Buffer, other: Buffer, k_centres: Buffer
+    problem: Problem, q: Heads, centred: Buffer, lse: Buffer, k_centres: Buffer, *, gradient: bool
 ) -> Plan:
-    """lse.cu, whose `rows` and `other` are q and lse, or lse_gradient.cu, with their gradients."""
+    """The launch of lse.cu. With `gradient`, q and lse stand for their gradients."""
     schedule = Schedule(problem, SIDE, SIDE)
     blocks, tiles = launches.by_tiles(schedule, of_keys=False)
     return schedule.plan() + launches.launch(
-        name,
-        LseConfig(rows.dtype, rows.dim, is_aligned(rows)),
+        "lse",
+        LseConfig(q.dtype, q.dim, is_aligned(q), gradient),
         blocks,
         launches.CAST_THREADS,
         0,
-        heads_argument(rows),
+        heads_argument(q),
         lse_argument(problem, centred),
-        lse_argument(problem, other),
+        lse_argument(problem, lse),
         centres_argument(k_centres),
         tiles,
         i32(launches.group_of(problem)),

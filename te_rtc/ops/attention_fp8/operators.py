@@ -179,7 +179,7 @@ class Fp8AttentionLse(_Fp8Attention, Operator[LseArgs, LseResult]):
         problem, q = self._problem(args.heads, args.lengths), self._layout.q.heads(args.q)
         plan = launches.cleared(Schedule(problem, SIDE, SIDE), out.lse)
         arrays = args.centred, out.lse, args.heads.k_centres
-        return plan + centres.plan_lse("lse", problem, q, *arrays)
+        return plan + centres.plan_lse(problem, q, *arrays, gradient=False)
 
     def sharding_rules(self, args: LseArgs[Buffer], out: LseResult[Buffer]) -> list[ShardingRule]:
         others = self._spelled(None, args.centred) + self._spelled(None, out.lse)
@@ -219,7 +219,7 @@ class Fp8AttentionBackward(_Fp8Attention, Operator[BackwardArgs, Fp8Gradients]):
         plan = self._centred_plan(gpu, problem, args, out)
         if args.dlse:
             arrays = args.results.lse, args.dlse, args.heads.k_centres
-            plan += centres.plan_lse("lse_gradient", problem, self._layout.q.heads(out.dq), *arrays)
+            plan += centres.plan_lse(problem, self._layout.q.heads(out.dq), *arrays, gradient=True)
         return plan
 
     def _centred_plan(
