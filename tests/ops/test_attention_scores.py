@@ -9,7 +9,17 @@ import pytest
 import te_rtc as te
 from tests.backends import REFERENCES
 from tests.ops.arrays import assert_same
-from tests.ops.attention_cases import BIASED, CAPPED, CAUSAL, LOADED, UNALIGNED, WIDE, WIDEST, Call
+from tests.ops.attention_cases import (
+    BIASED,
+    CAPPED,
+    CAUSAL,
+    LOADED,
+    UNALIGNED,
+    WIDE,
+    WIDEST,
+    Call,
+    Case,
+)
 from tests.ops.attention_formula import assert_accurate, check, expectations
 
 NUMPY = REFERENCES[0]
@@ -173,3 +183,15 @@ def test_a_sink_of_minus_infinity_is_none(backend):
 def test_bad_arguments_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         te.attention(*Call(CAUSAL).inputs(), **options)
+
+
+@pytest.mark.slow("cpu-80", "reference-torch")
+@pytest.mark.one_arch
+def test_a_long_float16_sequence_keeps_the_polynomial_within_its_reach(backend):
+    """Each query sees one key, whose score is half of the cap. Its weight must be 1."""
+    lengths = {"queries": (128,), "keys": (1 << 19,), "window": (0, 0)}
+    call = Call(Case(np.float16, (8, 8), (1, 1), scale=1.0, softcap=20.0, **lengths))
+    q, k, do = (call.values[name] for name in ("q", "k", "do"))
+    q[:], k[:] = 0, 0
+    q[..., 0], k[..., 0] = 1, 10
+    np.testing.assert_allclose(call.run(backend)["dv"][:, :128], do, rtol=1e-3)

@@ -2,9 +2,10 @@
 
 import math
 
+from te_rtc.core.dtypes import float16
 from te_rtc.core.plan import Argument, Scalar, TensorMap, f32, i32, i64
 from te_rtc.core.spec import Buffer, pointer_to
-from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem
+from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem, has_long_sums
 
 _PANEL_BYTES = 128  # of a row of a box
 _UNBOUNDED = 2 * MAX_TOKENS  # further than any key is from any query's diagonal
@@ -89,19 +90,22 @@ def sinks_argument(problem: Problem) -> Argument:
 
 def _cap_argument(problem: Problem) -> Argument:
     cap = problem.softcap or 1
-    return f32(cap), f32(1 / cap), f32(problem.scale / cap), _short_cap_argument(cap, problem.scale)
+    return f32(cap), f32(1 / cap), f32(problem.scale / cap), _short_cap_argument(problem, cap)
 
 
-def _short_cap_argument(cap: float, scale: float) -> Argument:
+def _short_cap_argument(problem: Problem, cap: float) -> Argument:
     """A ShortCap. No tile takes it if the cap or the scale is one that it cannot serve."""
-    unit, log_cap = scale / cap, cap / math.log(2)
+    unit, log_cap = problem.scale / cap, cap / math.log(2)
     if cap < _LEAST_SHORT_CAP or not 2**-24 <= unit <= 2**10:  # so its terms fit in float32
         return tuple(map(f32, (*(0,) * 6, -math.inf, math.inf, -math.inf)))
     fraction = [term * unit ** (2 * n + 1) for n, term in enumerate(_TANH_TERMS)]
     log = [term * log_cap for term in fraction]
     reach = min(_TANH_REACH, _MOST_SHORT_SCORE / cap)
     ceiling = log_cap * math.tanh(reach)
-    return tuple(map(f32, (*fraction, *log, reach / unit, _FLOOR_MARGIN - ceiling, ceiling)))
+    floor = _FLOOR_MARGIN - ceiling
+    if problem.q.dtype is float16 and has_long_sums(problem.q, problem.k, problem.sequences):
+        ceiling = -math.inf  # the backward pass's lse lacks the lift, and so bounds no score
+    return tuple(map(f32, (*fraction, *log, reach / unit, floor, ceiling)))
 
 
 def _bias_argument(problem: Problem) -> Argument:
