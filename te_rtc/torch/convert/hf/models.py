@@ -16,6 +16,7 @@ from te_rtc.torch.convert.hf.fusion import fusion_of
 from te_rtc.torch.convert.hf.generation import Generating
 from te_rtc.torch.convert.hf.loss import WithoutLogits, causal_lm_loss, has_causal_loss
 from te_rtc.torch.convert.hf.masks import show_labels
+from te_rtc.torch.convert.hf.patches import FusedPatches
 from te_rtc.torch.convert.hooks import has_foreign_forward
 from te_rtc.torch.convert.plan import Plan
 from te_rtc.torch.convert.replacements import Fp8Linear
@@ -43,6 +44,8 @@ def convert_models(plan: Plan, report: Conversion, logits: bool) -> None:
     for block, name in plan.names.items():
         if isinstance(block, GradientCheckpointingLayer) and block not in plan.skipped:
             _fuse_block(block, name, report, lean=not logits)
+    if report.fused:  # other models may count on the memory layout of a convolution's result
+        _fuse_patches(plan, report)
     _switch_attention(plan, report)
     for model in plan.names:
         generates = isinstance(model, GenerationMixin) and model not in plan.skipped
@@ -77,6 +80,16 @@ def _fuse_block(block: nn.Module, name: str, report: Conversion, lean: bool) -> 
     else:
         report.unfused[name] = "it runs part by part, because it has changed since it was fused"
     block._lean = lean
+
+
+def _fuse_patches(plan: Plan, report: Conversion) -> None:
+    parents = (m for m in plan.names if type(m).__module__.startswith("transformers.models."))
+    for layer in (child for parent in parents for child in parent.children()):
+        if layer not in plan.skipped and FusedPatches._fits(layer):
+            FusedPatches._install(layer)
+        if isinstance(layer, FusedPatches):
+            report.skipped[plan.names[layer]] = "a patch embedding stays in its own precision"
+            report.fused[plan.names[layer]] = "the patches, as one matmul"
 
 
 def _extent(fusion: Fusion) -> str:
