@@ -95,6 +95,7 @@ def lay_out(traced: Pass, scratch: Sequence[Specs]) -> Layout:
     """Arrays that neither enter nor leave the pass are scratch, like the calls' own.
 
     Each goes, the largest first, into an output that is not written yet, or else into one arena.
+    Of equally large ones, that which ends last goes first, since it keeps an output in use longest.
     """
     bases = traced.inputs + traced.outputs
     places = {array: (base, 0) for base, array in enumerate(bases)}
@@ -129,7 +130,7 @@ def lay_out(traced: Pass, scratch: Sequence[Specs]) -> Layout:
         if owner >= len(traced.inputs)
     ]
     rest = _Room(len(bases), math.inf, math.inf)
-    for life in sorted(lifetimes.values(), key=attrgetter("nbytes"), reverse=True):
+    for life in sorted(lifetimes.values(), key=attrgetter("nbytes", "last"), reverse=True):
         if not any(room.takes(life) for room in rooms):
             rest.takes(life)
     total = max((end for _, end, _, _ in rest.taken), default=0)

@@ -110,8 +110,10 @@ def _joined(layers: tuple[Dense, ...], lean: bool) -> Dense:
         is_copied = linear.recipe is None and len(linear.weights) > 1
         return linear._replace(recasts=linear.recasts or lean or is_copied, recasts_input=lean)
 
-    linears = (linear for layer in layers for linear in with_scales(layer))
-    return layers[0]._replace(linears=tuple(map(saving, linears)))
+    first, *rest = (saving(linear) for layer in layers for linear in with_scales(layer))
+    # The backward pass needs the most memory for the gradient of the activation's input.
+    first = first._replace(transposes_gradient=lean and bool(rest))
+    return layers[0]._replace(linears=(first, *rest))
 
 
 def _sum(y: Value, residual: Value | None, join: Join) -> Value:

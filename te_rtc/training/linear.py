@@ -6,7 +6,7 @@ from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
 from te_rtc.core.dtypes import DType
-from te_rtc.core.formats import Current, Unscaled, format_of
+from te_rtc.core.formats import Current, Delayed, Unscaled, format_of
 from te_rtc.core.quantizers import Array, Layout, Quantized, Quantizer
 from te_rtc.core.spec import Shape
 from te_rtc.interop.autodiff import (
@@ -22,6 +22,7 @@ from te_rtc.ops.assemble import unwritten
 from te_rtc.ops.cast.dequantize import dequantize
 from te_rtc.ops.cast.quantize import quantize, quantize_dbias
 from te_rtc.ops.cast.stacked import quantize_stacked
+from te_rtc.ops.cast.transpose import transpose
 from te_rtc.ops.gemm import gemm, gemm_plus
 from te_rtc.ops.glue import column_sums, common_dtype, joined
 from te_rtc.training.adapters import Adapter, LowRank
@@ -81,6 +82,9 @@ class Linear(NamedTuple):
     adapters: tuple[Adapter, ...] = ()
     rng_state: Value | None = None  # of the adapters' dropout
     weight_amax: Value | None = None  # of the whole weight, if this is a shard of it
+    # Under one scale, the result's gradient is cast only by rows. Its bytes are transposed for the
+    # weight's gradient, later, when what it was computed from is no longer needed.
+    transposes_gradient: bool = False
 
     @property
     def shapes(self) -> list[Shape]:
@@ -116,6 +120,10 @@ class Linear(NamedTuple):
 
     def gradient_quantizer(self, passes_back: bool) -> Quantizer | None:
         layout = _layout(passes_back or bool(self.adapters), self.trains)
+        if layout == "both" and self.transposes_gradient:
+            by_rows = self._quantizer("gradient", "rowwise", self.gradient_scale)
+            if isinstance(by_rows, Current | Delayed):
+                return by_rows
         return self._quantizer("gradient", layout, self.gradient_scale)
 
     def fused(self, how: Quantizer | None) -> Quantizer | None:
@@ -212,6 +220,8 @@ def linear(x: Value, layer: Linear, dtype: DType, plus: Value | None = None) -> 
                 dx = gemm(own, b, trans_b=transposed, dtype=x.dtype, out=dx, accumulate=bool(dx))
             x.add_grad(dx)
         if layer.trains:
+            if isinstance(dy, Quantized) and dy.colwise_data is None:
+                dy = replace(dy, data=None, colwise_data=transpose(dy.data))
             saved = _saved(x, a, layer, dtype)
             operands = (saved, dy) if transposed else (dy, saved)
             if layer.main_grad:

@@ -9,6 +9,7 @@ from te_rtc.core.gpu import ARCHITECTURES
 from te_rtc.core.plan import Launch
 from te_rtc.core.spec import ARENA_ALIGN, Spec
 from te_rtc.torch.fp8_module import dense
+from te_rtc.trace.layout import lay_out
 from te_rtc.trace.program import Program
 from te_rtc.training import layers
 from te_rtc.training.linear import Linear
@@ -41,7 +42,7 @@ def two_steps(name, recipe, **fields):
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("recipe", [*RECIPES.values(), None], ids=[*RECIPES, "none"])
 def test_no_bit_changes(recipe, name, device):
-    recast = two_steps(name, recipe, recasts=True, recasts_input=True)
+    recast = two_steps(name, recipe, recasts=True, recasts_input=True, transposes_gradient=True)
     assert_identical(recast, two_steps(name, recipe))
 
 
@@ -65,6 +66,14 @@ def test_only_the_activations_input_and_the_statistics_are_saved(name, amaxes):
     least = 512 * (2048 * 2 + 4) + amaxes * ARENA_ALIGN
     assert saved_bytes(recasts_input=True) == least
     assert saved_bytes() >= least + 512 * (256 + 1024)
+
+
+def test_a_gradient_that_is_transposed_later_needs_less_scratch():
+    def scratch_bytes(**fields):
+        backward = mlp(CURRENT, recasts=True, recasts_input=True, **fields).backward
+        return lay_out(backward, [{}] * len(backward.calls)).scratch_bytes
+
+    assert scratch_bytes(transposes_gradient=True) < scratch_bytes()
 
 
 def test_the_backward_pass_measures_only_the_gradients():
