@@ -1,6 +1,7 @@
 """Small calls that together reach every kernel, every source, scaling and sink of the tile kernel,
 and every way of holding a row. The architecture matrix compiles them, and the sanitizer runs them.
 
+In those named "many", a persistent kernel has more tiles than blocks on an H100 or H200.
 Each takes `put`, which moves a NumPy array to the backend.
 """
 
@@ -15,9 +16,13 @@ from te_rtc.core.dtypes import bfloat16
 from te_rtc.interop.dispatch import call
 from te_rtc.ops import routing
 from te_rtc.ops.assemble import Place, assemble
+from te_rtc.ops.attention_fp8.function import FusedRope, cast_attention
+from te_rtc.ops.attention_fp8.records import Rope
 from te_rtc.ops.cast.stacked import quantize_stacked
 from te_rtc.ops.dropout import dropout
+from te_rtc.ops.gemm import gemm_plus
 from te_rtc.ops.glue import add, column_sums
+from te_rtc.ops.loss.linear import LinearCrossEntropy, LinearLossArgs
 from te_rtc.ops.loss.reduce import ReduceArgs, ReduceLosses, Rescale, RescaleArgs
 from te_rtc.ops.routing.top_k import TopK, TopKArgs, TopKBackward, TopKBackwardArgs
 from te_rtc.training import DelayedScaling
@@ -31,6 +36,7 @@ from tests.ops.attention_cases import (
     LOADED,
     UNALIGNED,
     WIDE,
+    WIDEST,
     Call,
 )
 from tests.ops.regimes import WIDTHS, narrowest
@@ -108,6 +114,16 @@ def _weight_gradient(put):
     return te.gemm(dy, dy, trans_a=True, dbias="a")
 
 
+def _residual_gemm(put):
+    a, bias = put(normal(48, 64, dtype=E4M3)), put(normal(48, dtype="float32"))
+    return gemm_plus(put(normal(48, 48, dtype="float32")), a, a, trans_b=True, bias=bias)
+
+
+def _wild_offsets(a_shape, b_shape):
+    offsets = np.int32([-9, 50, 3, 2**31 - 1])
+    return lambda put: te.grouped_gemm(put(normal(*a_shape)), put(normal(*b_shape)), put(offsets))
+
+
 def _norm(name, shape, quantizer=None, residual=False, dtype=ml_dtypes.bfloat16):
     def sample(put):
         x, gamma = put(normal(*shape, dtype=dtype)), put(normal(shape[-1], dtype=dtype))
@@ -127,9 +143,9 @@ def _norm_bwd(name, shape, residual=False):
     return sample
 
 
-def _rope(dim, rotary, backward=False, normalizes=False, **options):
+def _rope(dim, rotary, backward=False, normalizes=False, tokens=19, **options):
     def call(put):
-        x, table = put(normal(2, 19, 5, dim)), put(normal(1, 19, rotary))
+        x, table = put(normal(2, tokens, 5, dim)), put(normal(1, tokens, rotary))
         norm = {"gamma": put(normal(dim))} if normalizes else {}
         if backward:
             return te.rope_bwd(x, table, table, x=x if norm else None, **norm, **options)
@@ -160,6 +176,13 @@ def _loss(cols, view="dense", dtype=ml_dtypes.bfloat16, **options):
     return sample
 
 
+def _linear_loss(put):
+    """The logits' gradient takes their place."""
+    x, weight, bias = put(normal(5, 64)), put(normal(2501, 64)), put(normal(2501))
+    options = -100, 0.0, None, bfloat16, (True, True, True)
+    return call(LinearCrossEntropy, options, LinearLossArgs(x, weight, bias, put(_TARGETS)))
+
+
 def _rescale(put):
     args = RescaleArgs(put(normal(*RAGGED, dtype="float32")), None, None)
     return call(Rescale, (0.5, bfloat16), args)
@@ -183,10 +206,13 @@ def _routed(cols):
     return sample
 
 
-def _top_k(put):
-    logits, options = put(normal(9, 200)), (6, "sigmoid", True, 2.5, 8, 4)
-    index, weights = call(TopK, options, TopKArgs(logits, put(normal(200))))
-    return call(TopKBackward, options, TopKBackwardArgs(logits, index, weights))
+def _top_k(experts, *options):
+    def sample(put):
+        logits = put(normal(9, experts))
+        index, weights = call(TopK, options, TopKArgs(logits, put(normal(experts))))
+        return call(TopKBackward, options, TopKBackwardArgs(logits, index, weights))
+
+    return sample
 
 
 def _each_holder(call, chunks, make):
@@ -213,6 +239,14 @@ def _fp8_attention(**changes):
     return partial(attention_fp8_cases.launch, Call(replace(attention_fp8_cases.WHOLE, **changes)))
 
 
+def _fp8_attention_with_rope(put):
+    q, table, gamma = put(normal(2, 70, 2, 128)), put(normal(2, 70, 64)), put(normal(128))
+    return cast_attention(q, q, q, rope=FusedRope(Rope(table, table, gamma, gamma)))
+
+
+# More tiles of queries than two for each SM, and more walks than one.
+_MANY = {"heads": (280, 140), "queries": (20,), "keys": (20,)}
+
 SAMPLES = {
     "quantize": _cast(_delayed, ALIGNED),
     "quantize long strips": _cast(_both, (200_000, 16)),
@@ -231,6 +265,11 @@ SAMPLES = {
     "nvfp4 rotated and back": _round_trip(
         te.NVFP4(layout="colwise", hadamard=True, stochastic_rounding=True), (131, 208)
     ),
+    "nvfp4 float32 offset": _cast(te.NVFP4(layout="both"), ALIGNED, "offset", np.float32),
+    "nvfp4 swiglu backward": _backward(
+        "swiglu", te.NVFP4(layout="both", scales="swizzled", hadamard=True), 144, 208
+    ),
+    "rowwise long and ragged": _cast(te.Rowwise(), (3, 20_001)),
     "rowwise": _cast(te.Rowwise(), ALIGNED),
     "rowwise both": _cast(te.Rowwise(layout="both"), RAGGED),
     "dbias": lambda put: te.quantize_dbias(put(normal(*ALIGNED)), _both(put)),
@@ -254,6 +293,7 @@ SAMPLES = {
     "layernorm and recast": _norm("layernorm", RAGGED, _verified),
     "rmsnorm with amax": _norm("rmsnorm", RAGGED, te.Unscaled()),
     "gelu": lambda put: te.activation(put(normal(*ALIGNED)), "gelu"),
+    "gelu current": lambda put: te.activation(put(normal(*ALIGNED)), "gelu", quantize=te.Current()),
     "swiglu": lambda put: te.activation(put(normal(*ALIGNED)), "swiglu", quantize=_delayed(put)),
     "gelu backward": _backward("gelu", te.Current(layout="both"), *ALIGNED),
     "swiglu backward": _backward("swiglu", te.MXFP8(layout="both"), *ALIGNED),
@@ -265,25 +305,30 @@ SAMPLES = {
     "gemm of row scales": _block_gemm(te.Rowwise(), 50),
     "gemm to fp8": _fp8_result_gemm,
     "gemm with dbias": _weight_gradient,
+    "gemm with residual": _residual_gemm,
     "grouped dgrad": grouped_cases.DGRAD.run,
     "grouped wgrad": grouped_cases.WGRAD.but(n=67).run,
     "grouped fp8, round the ring": grouped_cases.FP8_FORWARD.but(other=1296).run,
     "grouped fp8 wgrad, many tiles": grouped_cases.FP8_WGRAD.but(sizes=(5, 0, 41) * 24).run,
+    "grouped fp8, fast sums in float32": grouped_cases.FP8_FORWARD.but(
+        split_accumulator=False, dtype=np.float32
+    ).run,
     "grouped blocks": grouped_cases.BLOCK_FORWARD.but(other=1296).run,
     "grouped blocks wgrad": grouped_cases.BLOCK_WGRAD.run,
     "grouped swiglu": grouped_cases.Activated(grouped_cases.BLOCK_FORWARD, te.Block()).run,
+    "grouped swiglu, no cast": grouped_cases.Activated(grouped_cases.FORWARD.but(n=256), None).run,
     "grouped swiglu backward": grouped_cases.Activated(
         grouped_cases.BLOCK_FORWARD, te.Block(), backward=True
     ).run,
     "grouped swiglu backward, one scale": grouped_cases.Activated(
         grouped_cases.FP8_FORWARD.but(n=384), te.Current(layout="both"), backward=True
     ).run,
-    "grouped wild offsets": lambda put: te.grouped_gemm(
-        put(normal(70, 256)), put(normal(4, 256, 272)), put(np.int32([-9, 50, 3, 2**31 - 1]))
-    ),
+    "grouped wild offsets": _wild_offsets((70, 256), (4, 256, 272)),
+    "grouped wgrad, wild offsets": _wild_offsets((144, 72), (72, 272)),
     "routing": _routed(288),
     "routing ragged": _routed(202),
-    "top_k": _top_k,
+    "top_k": _top_k(200, 6, "sigmoid", True, 2.5, 8, 4),
+    "top_k softmax": _top_k(7, 2, "softmax", False),
     **_row_samples(),
     "layernorm float32 residual": _norm("layernorm", ALIGNED, residual=True, dtype=np.float32),
     "layernorm delayed": _norm("layernorm", ALIGNED, _both),
@@ -299,6 +344,10 @@ SAMPLES = {
     "rope ragged interleaved": _rope(67, 22, normalizes=True, interleaved=True),
     "rope_bwd partial": _rope(128, 96, backward=True),
     "rope_bwd with qk-norm": _rope(128, 128, backward=True, normalizes=True),
+    "rope_bwd with qk-norm, many tokens": _rope(
+        272, 64, backward=True, normalizes=True, tokens=270
+    ),
+    "rope_bwd with qk-norm, ragged": _rope(67, 22, backward=True, normalizes=True),
     "softmax masked": _softmax((2, 3, 19, 264), (2, 1, 19, 264)),
     "softmax masked causal ragged": _softmax((2, 3, 19, 301), (301,), "top_left"),
     "softmax causal": _softmax((2, 100, 72), causal="bottom_right"),
@@ -307,15 +356,26 @@ SAMPLES = {
     "cross_entropy ragged": _loss(9001),
     "cross_entropy smoothed capped": _loss(9001, dtype="float16", label_smoothing=0.1, softcap=3.0),
     "cross_entropy strided": _loss(2500, "transposed", "float32"),
+    "cross_entropy of a linear layer": _linear_loss,
     "rescale": _rescale,
     "attention": _attention(CAUSAL),
     "attention ragged deterministic": _attention(WIDE, layout="thd", padding="gaps"),
     "attention bias alibi dropout": _attention(LOADED, padding="tail"),
     "attention sinks softcap": _attention(CAPPED, layout="thd"),
+    "attention short cap": _attention(CAPPED, layout="thd", softcap=50.0),
+    "attention wide short cap": _attention(WIDE, softcap=50.0),
+    "attention widest": _attention(WIDEST, deterministic=True),
+    "attention many tiles": Call(replace(CAUSAL, **_MANY)).launch,
+    "attention many tiles, deterministic": Call(
+        replace(CAUSAL, heads=(70, 70), queries=(20,), keys=(140,), deterministic=True)
+    ).launch,
     "attention split keys": Call(DECODING).launch,
     "attention split groups": Call(FEW_KEY_HEADS).launch,
     "attention unaligned": _attention(UNALIGNED),
     "fp8 attention": _fp8_attention(queries=(300, 300), keys=(700, 700), causal="bottom_right"),
     "fp8 attention, with the gradient of lse": _fp8_attention(dlse=True),
     "fp8 attention ragged": _fp8_attention(layout="thd", padding="gaps", deterministic=True),
+    "fp8 attention many tiles": _fp8_attention(**_MANY),
+    "fp8 attention unaligned": _fp8_attention(dims=(19, 7), keys=(140,), dlse=True),
+    "fp8 attention's cast with rope": _fp8_attention_with_rope,
 }
