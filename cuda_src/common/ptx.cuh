@@ -53,6 +53,25 @@ TE_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
 // The low word of the pair {low, high} shifted right by bits % 32.
 TE_DEVICE u32 funnel_shift(u32 low, u32 high, u32 bits) { return __funnelshift_r(low, high, bits); }
 
+// The four words that start offset % 16 bytes into the four of `low`, which those of `high` follow.
+// Registers cannot be indexed at run time, so whole words move by one choice for each bit of the
+// offset. As one statement this compiles much faster than its C++ does.
+TE_DEVICE void shift_vectors(u32* result, const u32* low, const u32* high, u32 offset) {
+  asm("{ .reg .pred two, one; .reg .b32 a, b, c, d, e, f, t;"
+      "and.b32 t, %12, 8; setp.ne.b32 two, t, 0;"
+      "and.b32 t, %12, 4; setp.ne.b32 one, t, 0;"
+      "selp.b32 a, %6, %4, two; selp.b32 b, %7, %5, two; selp.b32 c, %8, %6, two;"
+      "selp.b32 d, %9, %7, two; selp.b32 e, %10, %8, two; selp.b32 f, %11, %9, two;"
+      "selp.b32 a, b, a, one; selp.b32 b, c, b, one; selp.b32 c, d, c, one;"
+      "selp.b32 d, e, d, one; selp.b32 e, f, e, one;"
+      "shl.b32 t, %12, 3;"
+      "shf.r.wrap.b32 %0, a, b, t; shf.r.wrap.b32 %1, b, c, t;"
+      "shf.r.wrap.b32 %2, c, d, t; shf.r.wrap.b32 %3, d, e, t; }"
+      : "=r"(result[0]), "=r"(result[1]), "=r"(result[2]), "=r"(result[3])
+      : "r"(low[0]), "r"(low[1]), "r"(low[2]), "r"(low[3]), "r"(high[0]), "r"(high[1]),
+        "r"(high[2]), "r"(high[3]), "r"(offset));
+}
+
 // The bits of `a` that are in `mask`, and the others of `b`. The compiler would move a mask that it
 // could see across shifts, and so take more instructions.
 TE_DEVICE u32 blend_bits(u32 mask, u32 a, u32 b) {
@@ -242,6 +261,11 @@ TE_DEVICE void launch_dependents() {
 #if TE_HAS_DEPENDENT_LAUNCH
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// A global address, rounded down to a multiple of `bytes`, which is a power of two.
+TE_DEVICE const void* align_down(const void* address, u64 bytes) {
+  return __cvta_global_to_generic(__cvta_generic_to_global(address) & -bytes);
 }
 
 TE_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -9,37 +9,38 @@ namespace te {
 template <class P>
 using Unit = Pack<u8, alignof(P)>;
 
-// The pack that starts `offset` bytes into `front`, and so ends within `next`. Registers cannot be
-// indexed at run time, so whole words move by one conditional step for each bit of the offset.
+// The pack that starts `offset` bytes into `front`, and so ends within `next`. Only as many bits of
+// the offset count as a unit needs.
 template <class P>
 TE_DEVICE P shifted(const P& front, const Unit<P>& next, int offset) {
-  constexpr int kWords = P::kWords + Unit<P>::kWords;
-  u32 word[kWords];
-  TE_UNROLL
-  for (int i = 0; i < kWords; ++i)
-    word[i] = i < P::kWords ? front.word[i] : next.word[i - P::kWords];
-  TE_UNROLL
-  for (int step = Unit<P>::kWords / 2; step > 0; step /= 2) {
-    TE_UNROLL
-    for (int i = 0; i + step < kWords; ++i) word[i] = offset & 4 * step ? word[i + step] : word[i];
-  }
   P pack;
-  TE_UNROLL
-  for (int i = 0; i < P::kWords; ++i)
-    pack.word[i] = ptx::funnel_shift(word[i], word[i + 1], 8 * offset);
+  if constexpr (P::kWords == 2) {
+    const bool skips = offset & 4;
+    const u32 first = skips ? front.word[1] : front.word[0];
+    const u32 second = skips ? next.word[0] : front.word[1];
+    const u32 third = skips ? next.word[1] : next.word[0];
+    pack = {ptx::funnel_shift(first, second, 8 * offset),
+            ptx::funnel_shift(second, third, 8 * offset)};
+  } else if constexpr (P::kWords == 4) {
+    ptx::shift_vectors(pack.word, front.word, next.word, offset);
+  } else {
+    static_assert(P::kWords == 8);
+    ptx::shift_vectors(pack.word, front.word, front.word + 4, offset);
+    ptx::shift_vectors(pack.word + 4, front.word + 4, next.word, offset);
+  }
   return pack;
 }
 
 // Loads a pack from any address in two steps, which read up to a unit too much on either side.
 template <class P>
 class Unaligned {
-  const int offset_;
+  const int offset_;  // the low bits of the address
   const u8* const aligned_;
 
  public:
   TE_DEVICE explicit Unaligned(const void* address)
-      : offset_(reinterpret_cast<u64>(address) % alignof(P)),
-        aligned_(static_cast<const u8*>(address) - offset_) {}
+      : offset_(reinterpret_cast<u64>(address)),
+        aligned_(static_cast<const u8*>(ptx::align_down(address, alignof(P)))) {}
 
   TE_DEVICE P front() const { return P::load(aligned_); }
   TE_DEVICE P complete(const P& front) const {

@@ -107,10 +107,13 @@ struct alignas(128) Box {
 
   TE_DEVICE void drain_middles(u8* corner, i64 pitch, int rows, int width) const {
     const int byte = threadIdx.x % kLanes * kVectorBytes, next = (byte + kVectorBytes) % kWidth;
-#pragma unroll 1
-    for (int row = threadIdx.x / kLanes; row < rows; row += kRowsAtOnce) {
-      u8* const line = corner + row * pitch;
-      const Middle middle(line, width);
+    const int top = threadIdx.x / kLanes;
+    u8* const first = corner + top * pitch;
+    u8* line = first;
+    TE_ROLLED
+    for (int row = top; row < rows; row += kRowsAtOnce, line += kRowsAtOnce * pitch) {
+      // Rows that lie a multiple of 16 apart are misaligned alike.
+      const Middle middle(kRowsAtOnce % kVectorBytes == 0 ? first : line, width);
       const Vector value = shifted(vector(row, byte), vector(row, next), middle.begin);
       if (middle.begin + byte < middle.end) value.store(line + middle.begin + byte);
     }
@@ -121,6 +124,7 @@ struct alignas(128) Box {
   TE_DEVICE void drain_ends(u8* corner, i64 pitch, int rows, int width) const {
     constexpr int kGroups = kThreads / kVectorBytes;
     constexpr int kStep = greater(kGroups, kVectorBytes);
+    constexpr int kBatch = lesser(4, ceil_div(kRows, kStep));  // rows whose reads overlap
     const int lane = threadIdx.x % kVectorBytes;
 #pragma unroll 1
     for (int top = threadIdx.x / kVectorBytes; top < kStep; top += kGroups) {
@@ -132,9 +136,14 @@ struct alignas(128) Box {
       for (int i = lane; i < middle.begin + width - middle.end; i += kVectorBytes) {
         const int byte = i < middle.begin ? i : middle.end + i - middle.begin;
         u8* address = line + byte;
-#pragma unroll 4
-        for (int row = top; row < rows; row += kStep, address += kStep * pitch) {
-          *address = bytes[offset(row, byte)];
+        TE_ROLLED
+        for (int first = top; first < rows; first += kBatch * kStep) {
+          TE_UNROLL
+          for (int j = 0; j < kBatch; ++j, address += kStep * pitch) {
+            const u8* const from = kSwizzled ? bytes + offset(first + j * kStep, byte)
+                                             : bytes + offset(first, byte) + j * kStep * kWidth;
+            if (j * kStep < rows - first) *address = *from;
+          }
         }
       }
     }

@@ -1,8 +1,10 @@
 // Sources bring each thread its patch of every input, with zeros past the matrix's edges.
 //
-//   request(args, tile)   at most kStages tiles ahead, once every thread has released its place
-//   await(args, tile)     after which row(input, r) gives that tile's patch
-//   release(tile)         when this thread has read it
+//   request(args, tile)      at most kStages tiles ahead, once every thread has released its place
+//   await(args, tile, top)   after which row(input, r) gives that tile's patch, from its row `top`
+//   release(tile)            when this thread has read it
+//
+// Only RegisterSource can give a patch in several batches of kBatchRows. For the others `top` is 0.
 #pragma once
 
 #include "common/axes.cuh"
@@ -25,7 +27,7 @@ class RegisterSource {
   using G = Geometry<Cfg>;
   using T = typename Cfg::Input;
   using Row = Pack<T, kPatchCols>;
-  using Rows = Patch<T, Cfg::kPatchRows>;
+  using Rows = Patch<T, Cfg::kBatchRows>;
 
  public:
   struct Input {
@@ -42,23 +44,32 @@ class RegisterSource {
   TE_DEVICE void request(const Args&, int) {}
 
   template <class Args>
-  TE_DEVICE void await(const Args& args, int tile) {
+  TE_DEVICE void await(const Args& args, int tile, int top) {
     const Corner corner = strip_.corner(tile);
-    const i64 row = corner.row + G::row(), col = corner.col + G::col();
+    const i64 row = corner.row + G::row() + top, col = corner.col + G::col();
     // How much of the matrix lies from the patch on; either may be negative.
     const int cols = lesser<i64>(args.cols - col, 2 * kPatchCols);
-    const int rows = cols > 0 ? lesser<i64>(args.rows - row, Cfg::kPatchRows) : 0;
+    const int rows = cols > 0 ? lesser<i64>(args.rows - row, Cfg::kBatchRows) : 0;
     // A shifted load reads up to a pack too much on either side, which must be the array's memory.
-    bool mid_matrix = row > 0 && row + Cfg::kPatchRows < args.rows;
+    bool mid_matrix = row > 0 && row + Cfg::kBatchRows < args.rows;
     for (const Input& input : args.inputs) mid_matrix &= input.rows_in_order;
     const bool mid_row = col > 0 && cols == 2 * kPatchCols;
-    if (Cfg::kLoad == Load::kShifted && rows == Cfg::kPatchRows && (mid_matrix || mid_row)) {
+    if (Cfg::kLoad == Load::kShifted && rows == Cfg::kBatchRows && (mid_matrix || mid_row)) {
       return load_shifted(args.inputs, row, col, cols);
     }
-    TE_UNROLL
-    for (int i = 0; i < kInputs; ++i) {
-      patch_[i] = Cfg::kLoad == Load::kAligned ? load_aligned(args.inputs[i], row, col, rows)
-                                               : gather(args.inputs[i], row, col, rows, cols);
+    if constexpr (Cfg::kLoad == Load::kAligned) {
+      TE_UNROLL
+      for (int i = 0; i < kInputs; ++i) patch_[i] = load_aligned(args.inputs[i], row, col, rows);
+    } else {
+      // The inputs share one copy of the gather: each enters at the end, and the rest move up.
+      TE_UNROLL
+      for (Rows& patch : patch_) patch = {};
+      TE_ROLLED
+      for (const Input& input : args.inputs) {
+        TE_UNROLL
+        for (int i = 1; i < kInputs; ++i) patch_[i - 1] = patch_[i];
+        patch_[kInputs - 1] = gather(input, row, col, rows, cols);
+      }
     }
   }
 
@@ -69,7 +80,7 @@ class RegisterSource {
   static TE_DEVICE Rows load_aligned(const Input& input, i64 row, i64 col, int rows) {
     Rows patch{};
     TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) {
+    for (int r = 0; r < Cfg::kBatchRows; ++r) {
       const T* address = input.data + input.rows.offset(row + r) + col;
       if (r < rows) patch.row[r] = Row::load(address);
     }
@@ -82,29 +93,54 @@ class RegisterSource {
     const auto each_row = [&](auto f) {
       TE_UNROLL
       for (int i = 0; i < kInputs; ++i) {
+        const Axes<Cfg::kRank>& rows = inputs[i].rows;
+        const T* line = inputs[i].data + rows.offset(row) + col;
         TE_UNROLL
-        for (int r = 0; r < Cfg::kPatchRows; ++r) {
-          f(patch_[i].row[r],
-            Unaligned<Row>(inputs[i].data + inputs[i].rows.offset(row + r) + col));
+        for (int r = 0; r < Cfg::kBatchRows; ++r) {
+          f(patch_[i].row[r], Unaligned<Row>(line));
+          line +=
+              Cfg::kRank == 1 ? rows.stride[0] : rows.offset(row + r + 1) - rows.offset(row + r);
         }
       }
     };
     each_row([](Row& pack, Unaligned<Row> at) { pack = at.front(); });
-    each_row([&](Row& pack, Unaligned<Row> at) { pack = keep_first(at.complete(pack), cols); });
+    u32 low_bits = 0;
+    TE_UNROLL
+    for (const Input& input : inputs) {
+      low_bits |= reinterpret_cast<u64>(input.data);
+      TE_UNROLL
+      for (const i64 stride : input.rows.stride) low_bits |= stride * sizeof(T);
+    }
+    // The branch also keeps the assembler from waiting for some fronts before it requests the rest.
+    if (low_bits % alignof(Row))
+      each_row([](Row& pack, Unaligned<Row> at) { pack = at.complete(pack); });
+    if (cols >= kPatchCols) return;
+    Row ones;
+    TE_UNROLL
+    for (u32& word : ones.word) word = ~0u;
+    const Row mask = keep_first(ones, cols);
+    TE_UNROLL
+    for (Rows& patch : patch_) {
+      TE_UNROLL
+      for (Row& pack : patch.row) {
+        TE_UNROLL
+        for (int w = 0; w < Row::kWords; ++w) pack.word[w] &= mask.word[w];
+      }
+    }
   }
 
   // One column at a time. Unrolled further, this would be most of the compile time.
   static TE_DEVICE Rows gather(const Input& input, i64 row, i64 col, int rows, int cols) {
     Rows patch{};
     if (rows <= 0) return patch;
-    const T* line[Cfg::kPatchRows];
+    const T* line[Cfg::kBatchRows];
     TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) line[r] = input.data + input.rows.offset(row + r);
+    for (int r = 0; r < Cfg::kBatchRows; ++r) line[r] = input.data + input.rows.offset(row + r);
 #pragma unroll 1
     for (int c = 0; c < kPatchCols; ++c) {
       const i64 offset = input.cols.offset(col + c);
       TE_UNROLL
-      for (int r = 0; r < Cfg::kPatchRows; ++r) {
+      for (int r = 0; r < Cfg::kBatchRows; ++r) {
         shift_in(patch.row[r], r < rows && c < cols ? line[r][offset] : T{});
       }
     }
@@ -137,7 +173,7 @@ class IndexedSource {
   TE_DEVICE void request(const Args&, int) {}
 
   template <class Args>
-  TE_DEVICE void await(const Args& args, int tile) {
+  TE_DEVICE void await(const Args& args, int tile, int) {
     const Input& input = args.inputs[0];
     const Corner corner = strip_.corner(tile);
     const i64 row = corner.row + G::row(), col = corner.col + G::col();
@@ -205,7 +241,7 @@ class TmaSource {
   }
 
   template <class Args>
-  TE_DEVICE void await(const Args&, u32 tile) {
+  TE_DEVICE void await(const Args&, u32 tile, int) {
     stage_ = tile % Cfg::kStages;
     while (!ptx::mbarrier_try_wait(&shared_.full[stage_], tile / Cfg::kStages % 2)) {
     }

@@ -73,6 +73,7 @@ struct Tile {
     typename Amax<G::kThreads>::Shared amax;
   };
   static_assert(sizeof(Shared) <= Cfg::kSharedBytes);
+  static_assert(Cfg::kBatchRows == Cfg::kPatchRows || Cfg::kLoad == Load::kShifted);
 
   // Row r of this thread's patch, whose first element is at (row, col), through the transform.
   static TE_DEVICE void evaluate(const Args& args, const Source& source, const Transform& transform,
@@ -142,24 +143,34 @@ __global__ void __launch_bounds__(Geometry<Cfg>::kThreads, Cfg::kMinBlocks)
 #pragma unroll 1
   for (int t = 0; t < strip.tiles; ++t) {
     const Corner corner = strip.corner(t);
-    const i64 row = corner.row + G::row(), col = corner.col + G::col();
-    transform.begin(args, row, col);
-    scaler.begin(args, corner);
-    source.await(args, t);
+    typename K::Scaler::Held held[K::kParts] = {};
+    TE_ROLLED
+    for (int top = 0; top < Cfg::kPatchRows; top += Cfg::kBatchRows) {
+      const i64 row = corner.row + G::row() + top, col = corner.col + G::col();
+      transform.begin(args, row, col);
+      if (top == 0) scaler.begin(args, corner);
+      source.await(args, t, top);
 
-    if constexpr (K::kSkims) K::skim(args, source, transform, row, col, amax);
-    typename K::Scaler::Held held[K::kParts];
-    TE_UNROLL
-    for (int r = 0; r < Cfg::kPatchRows; ++r) {
-      if constexpr (K::kHoldsInput) held[0].row[r] = source.row(0, r);
-      if constexpr (K::kNeedsValues) {
-        Floats<kPatchCols> v[K::kParts];
-        K::evaluate(args, source, transform, row, col, r, v);
+      if constexpr (K::kSkims) K::skim(args, source, transform, row, col, amax);
+      // Registers cannot be indexed at run time, so a batch enters at the end and the rest move up.
+      constexpr int kEarlier = Cfg::kPatchRows - Cfg::kBatchRows;
+      TE_UNROLL
+      for (int r = 0; r < kEarlier; ++r) {
         TE_UNROLL
-        for (int part = 0; part < K::kParts; ++part) {
-          if constexpr (Cfg::kAmax) amax.add(v[part]);
-          if constexpr (Cfg::kDbias) sums.add(part, v[part]);
-          if constexpr (!K::kHoldsInput) held[part].row[r] = scaler.hold(v[part]);
+        for (auto& patch : held) patch.row[r] = patch.row[r + Cfg::kBatchRows];
+      }
+      TE_UNROLL
+      for (int r = 0; r < Cfg::kBatchRows; ++r) {
+        if constexpr (K::kHoldsInput) held[0].row[kEarlier + r] = source.row(0, r);
+        if constexpr (K::kNeedsValues) {
+          Floats<kPatchCols> v[K::kParts];
+          K::evaluate(args, source, transform, row, col, r, v);
+          TE_UNROLL
+          for (int part = 0; part < K::kParts; ++part) {
+            if constexpr (Cfg::kAmax) amax.add(v[part]);
+            if constexpr (Cfg::kDbias) sums.add(part, v[part]);
+            if constexpr (!K::kHoldsInput) held[part].row[kEarlier + r] = scaler.hold(v[part]);
+          }
         }
       }
     }

@@ -156,6 +156,8 @@ def expected_values(gpu):
     x, y, z = (operand.view(np.float32) for operand in (a, b, c))
     wide, ba, ab, bc = x.astype(np.float64), join(b, a), join(a, b), join(b, c)
     index = np.arange(a.size)
+    vectors = np.stack([a, b, c, ~a, ~b, ~c, a + b, b + c], axis=1).view(np.uint8)
+    moved = np.take_along_axis(vectors, index[:, None] % 16 + np.arange(16), 1).view(np.uint32)
     expected = {
         "warp_max": b.reshape(-1, 32).max(axis=1).repeat(32),
         "shuffle_xor": a[index ^ index // 32 % 32],
@@ -163,6 +165,7 @@ def expected_values(gpu):
         "uniform": b[::32].repeat(32),
         "permute_bytes": sum((ba >> 8 * (c >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)),
         "funnel_shift": ba >> c % 32,
+        **{f"shift_vectors {word}": moved[:, word] for word in range(4)},
         "blend_bits": a & c | b & ~c,
         "multiply_wide": b.astype(np.uint64) * c >> 16,
         "exp2": bits(flush(np.exp2(flush(wide)))),

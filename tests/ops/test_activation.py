@@ -14,6 +14,7 @@ from tests.ops.arrays import (
     every_value,
     extents,
     normal,
+    offset,
     parts,
     scalar,
     views,
@@ -192,6 +193,21 @@ def test_block_scaling_equals_the_two_calls(backend, name, backward, how):
     dy = dy if backward else None
     want = parts(backend, te.quantize(run(backend, name, x, dy), how))
     assert_parts(backend, run(backend, name, x, dy, quantize=how), want)
+
+
+RAGGED = {
+    "current": te.Current(layout="both"),
+    "mxfp8": BLOCKS["mxfp8"],
+    "rowwise": te.Rowwise(layout="both"),
+}
+
+
+@pytest.mark.parametrize("how", RAGGED.values(), ids=RAGGED)
+def test_shifted_rows_give_the_bytes_of_aligned_ones(kernel_backend, how):
+    """Shifted inputs come in batches of rows, and these rows end within a patch's second batch."""
+    backend, (x, dy) = kernel_backend, inputs("swiglu", 263, 96)
+    want = parts(backend, run(backend, "swiglu", x, dy, quantize=how))
+    assert_parts(backend, run(backend, "swiglu", offset(x), offset(dy), quantize=how), want)
 
 
 @pytest.mark.sweep

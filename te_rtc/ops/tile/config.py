@@ -49,6 +49,7 @@ class TileConfig:
     tile_rows: int
     tile_cols: int
     patch_rows: int
+    batch_rows: int  # of a patch, which are loaded and transformed together
     stages: int
     scales_rows: bool = False  # these two say which copies a measured format has
     scales_cols: bool = False

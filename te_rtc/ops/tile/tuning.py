@@ -13,6 +13,7 @@ from te_rtc.ops.tile.job import TileJob
 
 _TMA_MAX_EXTENT = 2**31 - 256  # coordinates are 32-bit, and the last tile overhangs
 _TMA_MAX_PITCH = 2**40
+_BATCH_ROWS = 4
 _SHARED_FOR_SIX_TILES = 217 << 10  # of NVFP4
 
 
@@ -136,13 +137,17 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
     if job.packing > 1:  # its policy stores the results
         stores = Store.NONE, Store.NONE
     fmt, lines = job.format, block_cols == WHOLE_LINE
+    load = _load(gpu, job, tuning)
+    # A shifted row takes twice its registers while it is in flight. Several inputs therefore come
+    # in batches, which also halves the code that there is to compile.
+    in_batches = load is Load.SHIFTED and len(values.inputs) > 1
     config = TileConfig(
         input=source,
         held=job.held if job.held and job.block else source,
         output=output,
         transform=CudaType(values.transform),
         mask_edges=not values.keeps_zero and job.sees_past_edges,
-        load=_load(gpu, job, tuning),
+        load=load,
         rank=max(len(axes) for m in values.inputs for axes in (m.row_axes, m.col_axes)),
         rowwise=stores[0] if job.rowwise else Store.NONE,
         colwise=stores[1] if job.colwise else Store.NONE,
@@ -155,6 +160,7 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
         tile_rows=tuning.tile_rows,
         tile_cols=tuning.tile_cols,
         patch_rows=tuning.patch_rows,
+        batch_rows=_BATCH_ROWS if in_batches else tuning.patch_rows,
         stages=tuning.stages,
         scales_rows=bool(job.measured and fmt and fmt.rowwise),
         scales_cols=bool(job.measured and fmt and fmt.colwise),

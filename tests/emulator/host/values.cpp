@@ -1,6 +1,7 @@
 // The twins that only compute. tests/emulator/test_twins.py holds them to the real instructions.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "emulator.h"
 
@@ -99,6 +100,12 @@ u32 permute_bytes(u32 low, u32 high, u32 selector) {
 }
 
 u32 funnel_shift(u32 low, u32 high, u32 bits) { return (u64{high} << 32 | low) >> bits % 32; }
+
+void shift_vectors(u32* result, const u32* low, const u32* high, u32 offset) {
+  u32 words[8];
+  std::copy_n(high, 4, std::copy_n(low, 4, words));
+  std::memcpy(result, reinterpret_cast<const u8*>(words) + offset % 16, 16);
+}
 
 u32 blend_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 

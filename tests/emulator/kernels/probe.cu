@@ -30,6 +30,10 @@ __global__ void probe_values(const __grid_constant__ ValuesArgs args) {
   put(ptx::uniform(b));
   put(ptx::permute_bytes(a, b, c));
   put(ptx::funnel_shift(a, b, c));
+  const u32 words[8] = {a, b, c, ~a, ~b, ~c, a + b, b + c};
+  u32 moved[4];
+  ptx::shift_vectors(moved, words, words + 4, i);
+  for (const u32 word : moved) put(word);
   put(ptx::blend_bits(c, a, b));
   put(ptx::multiply_wide(b, c) >> 16);
   put_float(ptx::exp2(x));

@@ -53,6 +53,12 @@ bool elect_one();
 u32 permute_bytes(u32 low, u32 high, u32 selector);
 // __funnelshift_r
 u32 funnel_shift(u32 low, u32 high, u32 bits);
+// and.b32 setp.ne.b32 selp.b32 shl.b32 shf.r.wrap.b32
+void shift_vectors(u32* result, const u32* low, const u32* high, u32 offset);
+// __cvta_generic_to_global __cvta_global_to_generic
+inline const void* align_down(const void* address, u64 bytes) {
+  return reinterpret_cast<const void*>(reinterpret_cast<u64>(address) & -bytes);
+}
 // lop3.b32
 u32 blend_bits(u32 mask, u32 a, u32 b);
 // mul.wide.u32
