@@ -21,12 +21,10 @@ from scripts.benchmarks import record, report
 from scripts.benchmarks.cases import FAMILIES, PEER_TITLES, Task, select, shares
 from scripts.benchmarks.step import plan
 from scripts.benchmarks.step.ways import NO_RECIPE
-from scripts.marked import DOCS
 from scripts.yardstick.isolation import Failure, Result, Steps, isolated
 from scripts.yardstick.turns import MAX_WORKERS, Turn
 
 STEP_SECONDS, OTHER_SECONDS = 570, 360
-RECORD = DOCS / "benchmarks.json"
 
 
 def list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
@@ -97,20 +95,6 @@ def work(tasks: list[Task], peers: list[str], folder: Path, until: float, steps:
     worker.run(tasks, peers, turn, until, steps)
 
 
-def report_removed(rows: list[record.Row]) -> None:
-    for row in rows:
-        print(f"Removed, as its family is now from another card: {row}")
-
-
-def merge(parts: list[Path], output: Path) -> None:
-    """Later parts replace the rows of earlier ones."""
-    rows = record.read(output)
-    for part in parts:
-        rows, removed = record.merged(rows, record.read(part))
-        report_removed(removed)
-    record.write(output, rows)
-
-
 def row_events(
     tasks: list[Task], peers: list[str], folder: Path, seconds: float
 ) -> Iterator[Result | Failure]:
@@ -158,7 +142,7 @@ def collect(stream: Iterator[Result | Failure], expected: int, output: Path | No
     for family in dict.fromkeys(row["family"] for row in rows):
         print(f"\n{family}: {report.family_table(rows, family)}")
     print(f"\n{report.targets_table(rows)}\n")
-    report_removed(record.merged(old, rows)[1])
+    record.print_removed(record.merged(old, rows)[1])
     for failure in failures:
         print(f"FAILED {failure.name}: {failure.reason}")
     if missing:
@@ -174,7 +158,8 @@ def main() -> int:
     if args.merge:
         if absent := [part for part in args.merge if not part.is_file()]:
             parser.error(f"--merge: there is no file {absent[0]}")
-        merge(args.merge, args.output or RECORD)
+        for part in args.merge:  # later ones replace the rows of earlier ones
+            record.update(args.output or record.PATH, record.read(part))
     if args.docs:
         for path, text in report.generated().items():
             path.write_text(text, "utf-8")
@@ -192,7 +177,7 @@ def main() -> int:
 
     if not devices.count():
         sys.exit("The benchmarks need an NVIDIA GPU, and there is none.")
-    output = args.output or (None if is_trial else RECORD)
+    output = args.output or (None if is_trial else record.PATH)
     for path in filter(None, (output, args.kernels)):
         path.parent.mkdir(parents=True, exist_ok=True)
     return collect(events(tasks, args), len(tasks), output)

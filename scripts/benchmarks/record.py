@@ -1,4 +1,4 @@
-"""The benchmark record: a JSON list with a row for each case and shape."""
+"""The benchmark record: a JSON list with a row for each case and shape, or for each loss."""
 
 import json
 from math import prod
@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from scripts.benchmarks.cases import FAMILIES, Task, extents
+from scripts.marked import DOCS
 
 OURS = "te_rtc"
+PATH = DOCS / "benchmarks.json"
 
 
 class Ragged(TypedDict):
@@ -39,6 +41,7 @@ class Row(TypedDict):
     dense_us: NotRequired[float]  # of te.gemm, for as many FLOPs as a grouped GEMM
     tokens_per_s: NotRequired[int]
     busy: NotRequired[float]  # the share of te_rtc's step in which the GPU had work
+    kernel_shares: NotRequired[dict[str, float]]  # of the time of that work, by kind of kernel
     no_logits: NotRequired[OtherWay]  # te_rtc after convert(model, logits=False)
     nvfp4: NotRequired[OtherWay]  # with frozen="nvfp4", where the row itself has "fp8"
     not_frozen: NotRequired[OtherWay]  # with BF16 weights, likewise
@@ -97,3 +100,14 @@ def merged(old: list[Row], new: list[Row]) -> tuple[list[Row], list[Row]]:
     rest = [row for row in old if (row["family"], row["case"], row["shape"]) not in replaced]
     kept = [row for row in rest if cards.get(row["family"], row["gpu"]) == row["gpu"]]
     return ordered(kept + new), [row for row in rest if row not in kept]
+
+
+def print_removed(rows: list[Row]) -> None:
+    for row in rows:
+        print(f"Removed, as its family is now from another card: {row}")
+
+
+def update(path: Path, new: list[Row]) -> None:
+    rows, removed = merged(read(path), new)
+    write(path, rows)
+    print_removed(removed)

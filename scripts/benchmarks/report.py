@@ -9,6 +9,8 @@ from scripts import marked
 from scripts.benchmarks import charts, record, targets
 from scripts.benchmarks.cases import FAMILIES, LARGEST, PEER_TITLES
 from scripts.benchmarks.record import OURS, Row, speedup, task_of
+from scripts.benchmarks.step.kinds import KINDS
+from scripts.convergence import report as convergence
 
 UNMEASURED = "Not measured yet."
 
@@ -56,6 +58,10 @@ def _frozen_bytes(frozen: str) -> Callable[[Row], str]:
 
 def _first_step(side: str) -> Callable[[Row], str]:
     return lambda row: f"{s:.1f}" if (s := row.get("first_step_s", {}).get(side)) else ""
+
+
+def _share(kind: str) -> Callable[[Row], str]:
+    return lambda row: f"{row['kernel_shares'][kind]:.0%}" if "kernel_shares" in row else ""
 
 
 Columns = dict[str, Callable[[Row], str]]
@@ -118,6 +124,11 @@ def family_table(rows: list[Row], family: str) -> str:
     return "\n\n".join(filter(None, texts)) or UNMEASURED
 
 
+def shares_table(rows: list[Row]) -> str:
+    columns = {kind: _share(kind) for kind in KINDS}
+    return _table("Shares of the kernels' time in te_rtc's step", columns, rows) or UNMEASURED
+
+
 def targets_table(rows: list[Row], *, unmeasured: bool = False) -> str:
     """With `unmeasured`, it also has the targets that no row bears on."""
     verdicts = targets.verdicts(rows)
@@ -161,13 +172,16 @@ def headline(rows: list[Row]) -> str:
 
 def generated(docs: Path = marked.DOCS) -> dict[Path, str]:
     """What the files that come from docs/benchmarks.json should hold."""
-    rows, page = record.read(docs / "benchmarks.json"), docs / "performance.md"
+    every, page = record.read(docs / record.PATH.name), docs / "performance.md"
+    rows = [row for row in every if row["family"] in FAMILIES]
     charted = [row for row in rows if row["shape"] == LARGEST and "of_copy" in row]
     image = "![Each case's share of the copy rate](performance.svg)"
     parts = {family: family_table(rows, family) for family in FAMILIES}
     parts["targets"] = targets_table(rows, unmeasured=True)
     parts["chart"] = image if charted else UNMEASURED
     parts["break_even"] = break_even(rows)
+    parts["kernel_shares"] = shares_table(rows)
+    parts[convergence.FAMILY] = convergence.recorded_table(every) or UNMEASURED
     files = {docs / "performance.svg": charts.copy_rates(charted)} if charted else {}
     files[docs / "speed.svg"] = charts.speedups(rows)
     readme = docs.parent / "README.md"

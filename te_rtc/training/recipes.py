@@ -151,7 +151,7 @@ class Float8CurrentScaling(Recipe):
     """One scale for each tensor, from its own amax. It has no state.
 
     `fast_accumulation` leaves the forward GEMM's partial sums in the tensor cores. On Hopper that
-    saves up to 8% of that GEMM's time, but 4096 terms of one sign then have a sum 7% off.
+    makes that GEMM slightly faster, but 4096 terms of one sign then have a sum 7% off.
     """
 
     use_power_2_scales: bool = False

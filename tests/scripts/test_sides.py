@@ -71,8 +71,8 @@ def test_grouped_gemms_agree_with_pytorchs(case, data):
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
     dense = calls[grouped.DENSE]
     assert 2 * dense().numel() * dense.args[0].data.shape[1] == task.flops
-    scaled = calls["scaled"]  # it has no CPU kernel, but checks its arguments on the meta device
-    assert scaled.func(*(x.to("meta") for x in scaled.args), **scaled.keywords).shape == ours.shape
+    for peer in calls["scaled"], calls["scaled_fast"]:  # no CPU kernel, but the meta device checks
+        assert peer.func(*(x.to("meta") for x in peer.args), **peer.keywords).shape == ours.shape
 
 
 @pytest.mark.parametrize("shape", FAMILIES["grouped"].shapes)
@@ -96,6 +96,14 @@ def test_te_rtc_and_flash_attention_agree(case, data):
         pairs = zip(ours[:3], theirs, strict=True) if "bwd" in case else [(ours.o, theirs)]
         for mine, other in pairs:
             torch.testing.assert_close(mine, other.transpose(1, 2), atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("case", ["decode", "decode_host"])
+def test_te_rtc_and_pytorch_decode_alike(case, data):
+    heads = inputs.Inputs("1x48x4x64")
+    ours = attention.te_rtc_case("attention_decoding", case, heads)()
+    theirs = attention.PEERS["torch"](case, heads)().transpose(1, 2)
+    torch.testing.assert_close(getattr(ours, "o", ours), theirs, atol=0.03, rtol=0.02)
 
 
 def test_no_other_backend_stands_in_for_cudnn(data):

@@ -76,6 +76,7 @@ def test_a_run_gives_a_whole_row(bench_run, tmp_path, capsys):
     assert row["peak_mib"] == {"te_rtc": 7, "eager": 7, "compile": 7}
     assert row["fastest_ways"] == {"compile": "CUDA graph"}
     assert row["busy"] == pytest.approx(100 / row["us"], abs=1e-3)
+    assert row["kernel_shares"]["The rest"] == 1
     assert (list(row["first_step_s"]), row["no_logits"]["peak_mib"]) == (["te_rtc", "compile"], 7)
     assert "not installed: liger" in printed
     assert "te_rtc, DelayedScaling: " in printed
@@ -125,8 +126,8 @@ def test_flax_gives_a_row_and_its_sides_attend_alike(bench_run, jax_on_cpu, monk
     monkeypatch.setattr(flax_gpt, "SIZES", flax_gpt.Sizes(1, 32, 2, 96))
     for name, value in {"PEERS_ATTENTION": "xla", "WARM_STEPS": 1, "BURSTS": 1}.items():
         monkeypatch.setattr(flax_gpt, name, value)
-    status, (row,) = bench_run(task := Task("step", "flax", "2x16"), ["eager"])
-    assert (status, row["peers"], row["software"][:3]) == (0, {}, "JAX")
+    status, (row,) = bench_run(task := Task("step", "flax", "2x16"), ["eager", "bf16"])
+    assert (status, list(row["peers"]), row["software"][:3]) == (0, ["bf16"], "JAX")
     q = normal(1, 4, 2, 16)
     hooks = (flax_gpt.hooks_of(Run(task, side)) for side in ("te_rtc", "bf16"))
     ours, theirs = (flax_gpt.jax.jit(each.attention_fn)(q, q, q).astype("f4") for each in hooks)

@@ -15,6 +15,7 @@ from scripts.benchmarks.step.ways import (
     NOT_FROZEN,
     NVFP4,
     FirstStep,
+    Profiled,
     Run,
     Timed,
     runs,
@@ -69,6 +70,25 @@ def test_a_peer_gets_its_best_time_and_memory_and_te_rtc_its_plain_ones():
     assert list(row["peak_mib"].values()) == [120, 200, 100, 90, 110]
     assert row["fastest_ways"] == {"compile": GRAPH, "liger": "large chunks"}
     assert "1.6, CUDA graph" in report.family_table([row], "step")
+
+
+def test_the_kernels_of_the_plain_step_are_shared_out_by_kind():
+    times = {
+        "nvjet_sm90_qrtst_128x128_128x6_2x1_v_bz_coopA_algo2_TNT": 60,
+        "void te::grouped_sm90_gemm<te::Config>(te::Sm90GroupedArgs<te::Config>)": 20,
+        "nvjet_sm90_tst_192x192_64x4_2x1_v_bz_coopB_TNN": 40,
+        "void te::attention_sm90_backward<te::Config>(te::Sm90BackwardArgs<te::Config>)": 30,
+        "void te::update<te::Config>(te::UpdateArgs<te::Config>)": 20,
+        "void te::tile<amax_of_bf16>(te::Tile<amax_of_bf16>::Args)": 4,
+        "void te::tile<cast_u8_to_u8_both>(te::Tile<cast_u8_to_u8_both>::Args)": 16,
+        "void te::update_scale<te::Config>(te::UpdateScaleArgs)": 10,
+    }
+    findings, run = Findings([]), Run(FIRST_STEP, "te_rtc")
+    findings.add(Timed(run, 1000, 1, 1.0, "A", "x"))
+    findings.add(Profiled(run, 0.2, times, ""))
+    findings.add(Profiled(run._replace(way=NO_LOGITS), 0.2, {"another": 1}, ""))
+    cells = " ".join(report.shares_table([findings.row(FIRST_STEP)]).split())
+    assert cells.endswith("| llama_1b | 4x2048 | 40% | 20% | 15% | 10% | 2% | 8% | 5% |")
 
 
 def test_the_targets():
@@ -155,7 +175,7 @@ def test_the_readme_shows_the_steps_once_the_record_has_them(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "output"),
-    [([], bench.RECORD), (["--recipes", "DelayedScaling,None"], None), (["--kernels", "k"], None)],
+    [([], record.PATH), (["--recipes", "DelayedScaling,None"], None), (["--kernels", "k"], None)],
 )
 def test_a_trial_stays_out_of_the_record(arguments, output, monkeypatch):
     monkeypatch.setattr("te_rtc.runtime.devices.count", lambda: 1)

@@ -7,15 +7,18 @@ import time
 from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from scripts.benchmarks import report
+from scripts import bench
+from scripts.benchmarks import record, report
 from scripts.benchmarks.cases import Task
+from scripts.convergence import __main__ as convergence
 from scripts.convergence import corpus
 from scripts.convergence.__main__ import RECIPES
-from scripts.convergence.report import BASELINE, conclude
-from scripts.yardstick.isolation import Steps
+from scripts.convergence.report import BASELINE, conclude, recorded_table
+from scripts.yardstick.isolation import Failure, Result, Steps
 from scripts.yardstick.turns import Turn
 
 torch = pytest.importorskip("torch")
@@ -160,11 +163,53 @@ def test_the_tiny_llama_learns_alike_under_the_trainer():
 
 
 @pytest.mark.slow
-def test_the_command_prints_each_loss_as_it_comes():
+def test_the_command_prints_each_loss_as_it_comes(tmp_path):
     command = [sys.executable, "-m", "scripts.convergence", "--tiny", "--recipes", RECIPES[0]]
+    command += ["--output", tmp_path / "new" / "losses"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(", after ") == 2
+    (row,) = record.read(tmp_path / "new" / "losses")
+    assert f"{RECIPES[0]}: {row['loss']:.3f}"[:-1] in done.stdout
+
+
+@pytest.fixture
+def converge(monkeypatch, tmp_path):
+    """Runs the command on made-up events, with a record of its own, and gives the exit status."""
+    monkeypatch.setattr(record, "PATH", tmp_path / "record")
+    monkeypatch.setattr("te_rtc.runtime.devices.count", lambda: 1)
+    monkeypatch.setattr("te_rtc.runtime.devices.get", lambda ordinal: SimpleNamespace(name="A"))
+
+    def run(events, *arguments):
+        monkeypatch.setattr(convergence, "isolated", lambda runs, seconds: events)
+        monkeypatch.setattr("sys.argv", ["convergence", *map(str, arguments)])
+        return convergence.main()
+
+    return run
+
+
+def test_losses_are_recorded_beside_their_own_baseline_and_merge(converge, tmp_path, monkeypatch):
+    first, second, third = RECIPES[:3]
+    events = [Result(first, 9.0), Result(BASELINE, 2.0), Result(second, 2.01), Failure(third, "")]
+    assert converge(events) == 1
+    events = [Result(BASELINE, 4.0), Result(first, 3.98)]
+    assert converge(events, "--recipes", first, "--output", tmp_path / "part") == 0
+    monkeypatch.setattr("sys.argv", ["bench", "--merge", str(tmp_path / "part")])
+    assert bench.main() == 0
+    caption, _, _, _, *lines = recorded_table(record.read(record.PATH)).splitlines()
+    assert caption == "Held-out loss. A."
+    assert [" ".join(line.split()) for line in lines] == [
+        f"| PyTorch | 32x64 | {first} | 3.9800 | 4.0000 | -0.50% |",
+        f"| PyTorch | 32x64 | {second} | 2.0100 | 2.0000 | +0.50% |",
+    ]
+
+
+def test_a_tiny_run_stays_out_of_the_record(converge):
+    events = [Result(BASELINE, 2.0), Result(RECIPES[0], 2.0)]
+    converge(events, "--tiny")
+    with pytest.raises(SystemExit):
+        converge(events, "--tiny", "--output", record.PATH)
+    assert not record.PATH.exists()
 
 
 @pytest.mark.parametrize(("loss", "status"), [(2.019, 0), (2.021, 1), (1.979, 1), (math.nan, 1)])

@@ -5,6 +5,7 @@ from math import prod
 
 from scripts.benchmarks.cases import Task, extents
 from scripts.benchmarks.record import OURS, Row
+from scripts.benchmarks.step import kinds
 from scripts.benchmarks.step.ways import (
     NO_LOGITS,
     NOT_FROZEN,
@@ -27,8 +28,8 @@ class Findings:
     first_steps: dict[Run, FirstStep] = field(default_factory=dict)
 
     def add(self, finding: Timed | Profiled | FirstStep) -> None:
-        kinds = {Timed: self.timed, Profiled: self.profiled, FirstStep: self.first_steps}
-        kinds[type(finding)][finding.run] = finding
+        by_type = {Timed: self.timed, Profiled: self.profiled, FirstStep: self.first_steps}
+        by_type[type(finding)][finding.run] = finding
 
     def row(self, task: Task) -> Row | None:
         """None until te_rtc has run. A peer counts as failed until each of its ways has run."""
@@ -55,6 +56,8 @@ class Findings:
                 row.setdefault("frozen_bytes", {})[each.run.frozen] = round(each.frozen_bytes, 4)
         if profile := self.profiled.get(ours.run):
             row["busy"] = round(profile.busy, 3)
+            if task.is_training_step:
+                row["kernel_shares"] = kinds.shares(profile.times)
         for run, first in self.first_steps.items():
             if run.task == task:
                 row.setdefault("first_step_s", {})[run.side] = round(first.seconds, 2)

@@ -40,6 +40,7 @@ class Timed(NamedTuple):
 class Profiled(NamedTuple):
     run: Run
     busy: float
+    times: dict[str, float]  # microseconds a step, by the kernel's name
     text: str  # the report of convert, and the kernels by their share of the time
 
 

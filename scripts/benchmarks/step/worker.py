@@ -61,11 +61,12 @@ def timed(run: Run) -> Timed:
 def profiled(run: Run, step_us: float) -> Profiled:
     """The GPU's time is set against `step_us`, because the profiler slows the host."""
     step, _ = _warm(run, *models.build(run.task))
-    kernels = timeline.kernels(timeline.spans(step, BURST_STEPS), BURST_STEPS)
+    count = BURST_STEPS if run.task.is_training_step else 1  # a generation is many passes
+    kernels = timeline.kernels(timeline.spans(step, count), count)
     busy = sum(kernel.us for kernel in kernels) / step_us
     heading = f"## {run}: {step_us / 1e3:.1f} ms, {busy:.0%} busy"
     text = f"{heading}\n\n```text\n{step.report}\n```\n\n{timeline.table(kernels, step_us)}\n"
-    return Profiled(run, min(busy, 1.0), text)
+    return Profiled(run, min(busy, 1.0), {kernel.name: kernel.us for kernel in kernels}, text)
 
 
 def run(todo: list[Run], profile_all: bool, turn: Turn, until: float, steps: Steps) -> None:
