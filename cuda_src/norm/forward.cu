@@ -1,6 +1,7 @@
 // LayerNorm (kCenters) and RMSNorm. The row is read once and stays in registers, packed.
 #include "norm/formula.cuh"
 #include "norm/moments.cuh"
+#include "row/ring.cuh"
 #include "row/sink.cuh"
 
 namespace te {
@@ -35,7 +36,14 @@ template <class Cfg>
 __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
     norm_forward(const __grid_constant__ NormForwardArgs<Cfg> args) {
   using R = Row<Cfg>;
+  using XRing = RowRing<Cfg, typename Cfg::Input>;
+  // A cluster's barrier empties L1, from which other blocks read their weights. These would then
+  // come from L2 for every row, and only after its reduction. So they stay in a ring of one stage.
+  using WeightRing = RowRing<Cfg, typename Cfg::Weight, Cfg::kKeepsWeights, 1>;
+  static_assert(Cfg::kStages == 0 || !Cfg::kResidual);
   struct Shared {
+    typename WeightRing::Shared weights[1 + Cfg::kCenters];
+    typename XRing::Shared x;
     typename RowReduction<Cfg>::Shared reduction;
     typename RowSink<Cfg>::Shared sink;
   };
@@ -45,23 +53,44 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
   ptx::grid_dependency_wait();
   ptx::launch_dependents();
   RowSink<Cfg> sink(args.y);
-  // Early, weights cost registers but their latency is hidden behind x's; late, they come from L1.
-  const auto weights = [](const auto& vector) {
-    const auto load = [&vector](auto at) { return R::weight(vector, at); };
-    if constexpr (Cfg::kKeepsWeights) {
-      static_assert(!Cfg::kSkews);
-      return R(0, 1, 0).keep(load);
-    } else {
-      return load;
-    }
-  };
-  const auto gamma_at = weights(args.gamma),
-             beta_at = weights(Cfg::kCenters ? args.beta : args.gamma);
 
   i64 group = R::first_group();
+  const XRing x_ring(args.x, shared.x);
+  const auto request = [&](int turns, int stage) {
+    x_ring.request(R(R::index_in(group + turns * R::group_step()), args.rows, args.cols), stage);
+    ptx::copy_async_commit();
+  };
+  // The weights' copies join the first row's.
+  const auto weights = [](const auto& vector, typename WeightRing::Shared& slots) {
+    if constexpr (Cfg::kKeepsWeights) {
+      const WeightRing ring(vector, slots);
+      const R columns(0, 1, 0);
+      ring.request(columns, 0);
+      return ring.read(columns, 0);
+    } else {
+      return [&vector](auto at) { return R::weight(vector, at); };
+    }
+  };
+  const auto gamma_at = weights(args.gamma, shared.weights[0]);
+  const auto beta_at = Cfg::kCenters ? weights(args.beta, shared.weights[Cfg::kCenters]) : gamma_at;
+  if constexpr (Cfg::kKeepsWeights && Cfg::kStages == 0) ptx::copy_async_commit();
+  TE_UNROLL
+  for (int stage = 0; stage < Cfg::kStages; ++stage) request(stage, stage);
+
+  int stage = 0;
   do {
     const R row(R::index_in(group), args.rows, args.cols);
-    const auto x = load_summed(args, row);
+    const auto x = [&] {
+      if constexpr (Cfg::kStages > 0) {
+        ptx::copy_async_await<Cfg::kStages - 1>();
+        const auto kept = row.keep(x_ring.read(row, stage));
+        request(Cfg::kStages, stage);
+        stage = stage + 1 == Cfg::kStages ? 0 : stage + 1;
+        return kept;
+      } else {
+        return load_summed(args, row);
+      }
+    }();
     const Moments moments = [&] {
       if constexpr (Cfg::kCenters) {
         return central_moments(row, x, reduce);
@@ -75,6 +104,7 @@ __global__ void __launch_bounds__(Row<Cfg>::kThreads, Cfg::kMinBlocks)
       args.rstd[row.index] = rstd;
     }
 
+    if constexpr (Cfg::kKeepsWeights && Cfg::kStages == 0) ptx::copy_async_await<0>();
     const Unpacker unpack;
     const auto y = [&](auto at) {
       const auto v = unpack(x(at)), gamma = unpack(gamma_at(at));

@@ -1,6 +1,6 @@
-// Rows in flight, for a block that has an SM to itself and so cannot count on others to cover its
-// loads. Each thread copies its own chunks to its own places in shared memory, kStages rows ahead,
-// so the ring needs no barrier.
+// Rows in flight, for a block that cannot count on the SM's others to cover its loads. Each thread
+// copies its own chunks to its own places in shared memory, kStages rows ahead, so the ring needs
+// no barrier.
 #pragma once
 
 #include "row/row.cuh"
@@ -8,23 +8,23 @@
 namespace te {
 
 // With no stages, it is a plain load.
-template <class Cfg, class T>
+template <class Cfg, class T, int kStages = Cfg::kStages, int kRank = Cfg::kRank>
 class RowRing {
   using R = Row<Cfg>;
   using Chunk = typename R::template Chunk<T>;
-  using Source = Operand<T, Cfg::kRank>;
+  using Source = Operand<T, kRank>;
 
  public:
   struct Slots {
-    Chunk chunk[greater(Cfg::kStages, 1)][greater(Cfg::kChunks, 1)][R::kThreads];
+    Chunk chunk[greater(kStages, 1)][greater(Cfg::kChunks, 1)][R::kThreads];
   };
-  using Shared = Select<(Cfg::kStages > 0), Slots, char>;
+  using Shared = Select<(kStages > 0), Slots, char>;
 
   TE_DEVICE RowRing(const Source& source, Shared& shared) : source_(source), shared_(shared) {}
 
   // Starts the copies. The caller commits them.
   TE_DEVICE void request(const R& row, int stage) const {
-    if constexpr (Cfg::kStages > 0) {
+    if constexpr (kStages > 0) {
       static_assert(sizeof(Chunk) == kVectorBytes);
       const T* const line = source_.data + source_.rows.offset(row.index);
       row.each([&](auto at) {
@@ -40,7 +40,7 @@ class RowRing {
 
   // A function of the place, once the caller has waited for this stage.
   TE_DEVICE auto read(const R& row, int stage) const {
-    if constexpr (Cfg::kStages > 0) {
+    if constexpr (kStages > 0) {
       return [&slots = shared_.chunk[stage]](auto at) { return slots[at.chunk][threadIdx.x]; };
     } else {
       return row.load(source_);

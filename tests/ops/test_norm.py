@@ -169,6 +169,18 @@ def test_empty_batch(backend, norm, shape):
         assert_same(total, np.zeros_like(gamma))
 
 
+@each_norm
+@pytest.mark.parametrize("cols", [20488, 32776])
+def test_clusters_keep_their_weights_from_row_to_row(kernel_backend, norm, cols):
+    """No thread's last chunk is sure to be in the row. LayerNorm's wider rows leave no ring."""
+    backend = kernel_backend
+    config = config_of(norm, 90, cols)
+    assert config.keeps_weights
+    assert config.stages == (norm == "rmsnorm" or cols == 20488)
+    margin = (devices.get(0).gpu.sms if backend.on_gpu else backend.sms) - 1
+    check_forward(backend, norm, *inputs(3, cols), sm_margin=margin)
+
+
 def test_blocks_that_stay_go_round_the_ring(kernel_backend):
     """A margin leaves one SM, whose blocks then take many groups of rows, the last one partial."""
     backend = kernel_backend

@@ -175,11 +175,10 @@ class NormForward(Norm, Operator[NormArgs, NormResults]):
 
     def _row_job(self, args: NormArgs[Buffer], job: TileJob) -> RowJob:
         inputs = tuple(as_matrix(wide) for wide in (args.x, args.residual) if wide)
-        weights = (as_matrix(weight) for weight in (args.gamma, args.beta) if weight)
+        weights = [as_matrix(weight) for weight in (args.gamma, args.beta) if weight]
         others = (*weights, *filter(None, [job.rowwise]))
-        return RowJob(
-            "norm_forward", inputs, others, job.block[1] if job.block and not job.measured else 1
-        )
+        least_width = job.block[1] if job.block and not job.measured else 1
+        return RowJob("norm_forward", inputs, others, least_width, weights=len(weights))
 
     def _row_pass(
         self, gpu: Gpu, args: NormArgs[Buffer], out: NormResults[Buffer], job: TileJob

@@ -18,6 +18,7 @@ class RowJob:
     others: tuple[Matrix, ...]  # outputs, weights and masks
     least_width: int = 1  # adjacent columns that must be in one warp
     causal: bool = False  # and unmasked
+    weights: int = 0  # how many of `others`, at the front, a forward norm reads for every row
 
     @property
     def cols(self) -> int:

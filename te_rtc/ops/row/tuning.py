@@ -1,9 +1,11 @@
 """Picks who holds a row: a pure function of the GPU, the width, the dtypes and the alignment."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from te_rtc.core.gpu import WARP, Feature, Gpu
 from te_rtc.core.spec import VECTOR_BYTES, ceil_div
+from te_rtc.ops.matrix import Matrix
 from te_rtc.ops.row.config import RowConfig, RowJob
 
 _MOST_CLUSTER = 8  # the largest that every GPU with clusters takes
@@ -18,7 +20,7 @@ class Tuning:
     most_lanes: int = 256  # threads of one block on a row, before a cluster takes it
     registers: int = 64  # the most for each thread
     stages: int = 0  # rows in flight through shared memory
-    keeps_weights: bool = False  # in registers, from before x is loaded
+    keeps_weights: bool = False  # in shared memory, for all the rows of a block
     turns: int = 1  # groups of rows that one block takes
 
 
@@ -42,6 +44,8 @@ def choose(gpu: Gpu, job: RowJob) -> Tuning:
             tuning = Tuning(48)  # twice the threads would each have too little to load
     elif job.cols > 20480:
         tuning = Tuning(40, turns=2)  # a cluster is slow to start
+        if hopper and job.weights:  # chosen by counting the traffic with L2, and not by timing
+            tuning = replace(tuning, stages=1, keeps_weights=True)
     elif any(matrix.dtype.size == 1 for matrix in job.others):
         # An FP8 result leaves the least time for each element, and has an amax to publish.
         registers = 80 if gpu.capability < 100 else 128
@@ -99,11 +103,24 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
 
     shares = max(lanes // WARP, 1) * cluster
     shared = _SMALL_MEMBERS + _SHARE_BYTES * shares * (rows if shares > 1 else 1)
-    stage_bytes = len(job.inputs) * chunks * threads * VECTOR_BYTES
-    whole_vectors = all(vector * matrix.dtype.size == VECTOR_BYTES for matrix in job.inputs)
-    stages = 0
-    if whole_vectors and chunks:
-        stages = min(tuning.stages, (gpu.shared_bytes - shared) // stage_bytes)
+    row_bytes = chunks * threads * VECTOR_BYTES
+
+    def can_stage(matrices: tuple[Matrix, ...]) -> bool:
+        return chunks > 0 and all(vector * m.dtype.size == VECTOR_BYTES for m in matrices)
+
+    def fits(more: int) -> bool:
+        """Only the backward norm gives up resident blocks for room in shared memory."""
+        resident = partial(gpu.resident_blocks, threads, tuning.registers)
+        crowds = job.kernel != "norm_backward" and resident(shared + more) < resident(shared)
+        return shared + more <= gpu.shared_bytes and not crowds
+
+    weights, weight_bytes = job.others[: job.weights], job.weights * row_bytes
+    keeps_weights = tuning.keeps_weights and can_stage(weights) and fits(weight_bytes)
+    shared += keeps_weights * weight_bytes
+    stage_bytes = len(job.inputs) * row_bytes
+    stages = tuning.stages if can_stage(job.inputs) else 0
+    while stages and not fits(stages * stage_bytes):
+        stages -= 1
     sums_bytes = chunks * threads * vector * 4 * (job.kernel == "norm_backward" and rows > 1)
     shared += max(stages * stage_bytes, sums_bytes)
     config = RowConfig(
@@ -117,7 +134,7 @@ def configure(gpu: Gpu, job: RowJob) -> tuple[RowConfig, Tuning]:
         rank=max(len(matrix.row_axes) for matrix in job.inputs),
         skews=skews,
         strided=not all(matrix.has_contiguous_rows for matrix in job.inputs + job.others),
-        keeps_weights=tuning.keeps_weights and chunks > 0 and not skews,
+        keeps_weights=keeps_weights,
         stages=stages,
         min_blocks=gpu.resident_blocks(threads, tuning.registers, shared),
         shared_bytes=shared,
