@@ -1,10 +1,9 @@
 // FP8 attention on Hopper. A block stays on its SM and takes tile after tile of queries, 64 rows to
 // each of two consumers.
 //
-// In FP8 a tile's exponentials take as long as its two matmuls, so a consumer must not wait for
-// either. The next tile's scores are computed during the exponentials, and the matmul with v while
-// the peaks of those scores are found. No registers are left for a second tile of scores, so the
-// multiply-add before the exponentials moves each tile into those that the matmul with v has freed.
+// In FP8 a tile's exponentials take as long as its two matmuls, so the consumers alternate. One
+// starts both matmuls, and finds the peaks of the first's scores while the second runs. The other
+// meanwhile takes exponentials, and between them casts the weights and adds up the output.
 #include "attention/epilogue.cuh"
 #include "attention/mask.cuh"
 #include "attention/sm90_loads.cuh"
@@ -65,6 +64,7 @@ class Fp8Forward {
   }
 
   TE_DEVICE void consume(const Args& args, int group) {
+    const Turn<kConsumers, true> turn(group);
     const int row = ptx::uniform(threadIdx.x / kWarpSize - 4) * kFragmentRows;
     for (u32 q_use = 0, use = 0;; ++q_use) {
       query_ring_.await_full(q_use);
@@ -73,51 +73,58 @@ class Fp8Forward {
       const int query = work.tile * kSide + row;
       const Mask mask(args.window, work);
       const Tiles tiles = mask.keys_seen<kSide>(work.tile * kSide, kSide);
-      // Among the scales of k, and of v, which have the same shape.
-      const int slot = ptx::uniform(work.head / args.group * args.k_scales.slots + work.keys.slot);
+      const int head = ptx::uniform(work.head / args.group);
       const float q_factor =
           *args.q_scales.of(work.queries, work.head, work.tile) * (args.scale * kLog2E);
 
-      Fragment<kSide> o{}, s, part, logs;
+      Fragment<kSide> o{}, s, part;
       RegisterTile<e4m3, kSide> p;
       BlockSoftmax softmax;
-      float k_scale, v_scale, next_v_scale, factor;
-      const auto start_scores = [&](int tile, u32 use) {
-        k_scale = args.k_scales.data[slot + tile];
-        next_v_scale = args.v_scales.data[slot + tile];
+      float k_scale, v_scale, factor;
+      const auto start_scores = [&](int tile) {
+        k_scale = *args.k_scales.of(work.keys, head, tile);
+        v_scale = *args.v_scales.of(work.keys, head, tile);
         key_ring_.await_full(use);
+        turn.await();
         start_matmul<kSide, false>(s, along(q_[query_ring_.stage(q_use)], group * kGroupRows),
                                    along(k_[key_ring_.stage(use)]));
       };
+      const auto start_values = [&] {
+        start_matmul<kSide, false>(part, p, along(v_[key_ring_.stage(use - 1)]));
+      };
       const auto measure = [&](int tile) {
-        v_scale = next_v_scale;
         const Corner<false> at{query, tile * kSide};
         if (!mask.shows_all<kSide>(at)) mask.apply(s, at);
         factor = score_factor(q_factor, k_scale);
         softmax.measure(s, factor, o);
       };
-      const auto start_values = [&] {
-        p = softmax.weigh(logs, v_scale);
-        start_matmul<kSide, false>(part, p, along(v_[key_ring_.stage(use)]));
-      };
       const auto end_values = [&] {
         await_matmuls<0>(part, p);
-        key_ring_.release(use++);
+        key_ring_.release(use - 1);
         softmax.add(o, part);
+      };
+      const auto cast_weights = [&] {
+        p = to_interleaved_operand<e4m3>(s);
+        softmax.expect(v_scale);
+        ++use;
       };
 
       if (tiles.count) {
-        start_scores(tiles.last(), use);
+        start_scores(tiles.last());
+        turn.pass();
         await_matmuls<0>(s);
         measure(tiles.last());
-        logs = softmax.logarithms(s, factor);
+        softmax.weigh(s, factor);
+        cast_weights();
         for (int tile = tiles.last() - 1; tile >= tiles.first; --tile) {
-          start_scores(tile, use + 1);
+          start_scores(tile);
           start_values();
+          turn.pass();
           await_matmuls<1>(s);
           measure(tile);
           end_values();
-          logs = softmax.logarithms(s, factor);
+          softmax.weigh(s, factor);
+          cast_weights();
         }
         start_values();
         end_values();

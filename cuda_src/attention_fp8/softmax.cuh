@@ -37,21 +37,17 @@ class BlockSoftmax {
     top_ = top;
   }
 
-  // The base-2 logarithms of the weights of the scores that were measured.
-  TE_DEVICE Sums logarithms(Sums s, float factor) const {
+  // Turns the scores that were measured into weights, whose matmul with v is the next to be added.
+  TE_DEVICE void weigh(Sums& s, float factor) {
     const auto origin = peak_ - kLift;
-    s.each([&](float& v, int half, int) { v = fmaf(v, factor, -origin[half]); });
-    return s;
+    s.each([&](float& v, int half, int) { v = ptx::exp2(fmaf(v, factor, -origin[half])); });
+    sum_ =
+        sum_.of([&](int half) { return fmaf(fold_row(s, half, Sum()), share(half), sum_[half]); });
   }
 
-  // Turns those into the weights, whose matmul with v is the next to be added. It comes after the
-  // last tile's `add`.
-  TE_DEVICE RegisterTile<e4m3, kSide> weigh(Sums logs, float value_scale) {
-    logs.each([](float& v, int, int) { v = ptx::exp2(v); });
-    const auto share = peak_.of([&](int half) { return ptx::exp2(peak_[half] - top_[half]); });
-    sum_ = sum_.of([&](int h) { return fmaf(fold_row(logs, h, Sum()), share[h], sum_[h]); });
-    gain_ = share * value_scale;
-    return to_interleaved_operand<e4m3>(logs);
+  // After `weigh`, and after the last tile's `add`.
+  TE_DEVICE void expect(float value_scale) {
+    gain_ = gain_.of([&](int half) { return share(half) * value_scale; });
   }
 
   TE_DEVICE void add(Sums& o, const Sums& part) const {
@@ -71,12 +67,14 @@ class BlockSoftmax {
   }
 
  private:
-  // Over this thread's part of a row, in four chains so that none waits for its own results.
+  TE_DEVICE float share(int half) const { return ptx::exp2(peak_[half] - top_[half]); }
+
+  // Over this thread's part of a row, in two chains so that neither waits for its own results.
   template <class Op>
   static TE_DEVICE float fold_row(const Sums& s, int half, Op op) {
-    auto chain = Floats<4>::of([&](int i) { return s.at(half, i); });
+    Floats<2> chain{s.at(half, 0), s.at(half, 1)};
     TE_UNROLL
-    for (int i = 4; i < s.kPerRow; ++i) chain[i % 4] = op(chain[i % 4], s.at(half, i));
+    for (int i = 2; i < s.kPerRow; ++i) chain[i % 2] = op(chain[i % 2], s.at(half, i));
     return chain.fold(op);
   }
 
