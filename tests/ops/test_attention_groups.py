@@ -81,10 +81,13 @@ def test_long_walks_start_early_only_if_sms_would_wait(batch, key_heads, causal,
         (16384, 64, "top_left", False, 2, 1),
         (16384, 64, None, True, 2, 1),  # walks end as far apart as they started
         (16384, 128, "top_left", True, 1, 1),  # each is two steps shorter than the last
-        (2048, 64, "top_left", True, 16, 1),  # a section has heads enough
+        (8192, 64, "top_left", True, 16, 1),
+        (4096, 64, "top_left", True, 16, 1),
+        (4096, 64, "top_left", False, 8, 1),
+        (1024, 64, "top_left", True, 32, 1),  # a section has heads enough
     ],
 )
-def test_walks_that_would_queue_take_all_heads(tokens, dim, causal, deterministic, section, run):
+def test_walks_that_would_queue_take_more_heads(tokens, dim, causal, deterministic, section, run):
     q = abstract("bfloat16", 1, tokens, 32, dim)
 
     def both_passes():

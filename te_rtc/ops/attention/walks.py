@@ -13,6 +13,7 @@ from te_rtc.ops.attention.schedule import Schedule
 _LEAST_STEPS = 16  # of a walk that is worth cutting or moving
 _STEPS_OF_A_PART = 3  # what it costs to load k and v once more, and to store and add the sums
 _LEAST_QUEUES = 16  # heads in a section, among which a deterministic sum's waits are lost
+_MOST_WIDENING = 4  # of a section that fits in L2, to give it that many
 _MOST_RUN = 8  # tiles of keys that a head takes in one turn
 _SMALL_TAIL = 1 / 8  # a walk that takes less than this share of the pass may as well come last
 _NEARLY_ALL = 0.9  # of the places
@@ -45,21 +46,27 @@ class Walks:
         Sections that fit in L2 leave the last head's longest walk for the end. If that would keep
         the other SMs waiting, all heads go together, and each takes a run of tiles in its turn.
 
-        They also go together if walks would queue. Where they add to dq `in_order`, each one of a
-        head starts most of a step after the last. If it is also only a step shorter, they all end
-        together, and the SMs that they free must not all line up behind the same few heads.
+        Walks may also queue. Where they add to dq `in_order`, each one of a head starts most of a
+        step after the last. If it is also only a step shorter, they all end together, and the SMs
+        that they free must not all line up behind the same few heads. A section then gets more
+        heads. If those would far outgrow L2, all go together: the walks of a run wait for each
+        other too, but such long ones can afford it.
 
         Sequences that have lengths still go one after another, as the scheduler's table has them.
         """
         schedule, problem = self.schedule, self.schedule.problem
         heads, longest = problem.k.heads * parts, self._longest / parts
         section = schedule.section(problem.q, head_bytes * self._group / parts)
+        if not self._is_triangle:
+            return schedule.argument(heads, section, draws=draws)
+        shortens_by = self._group / parts * schedule.key_tile / schedule.query_tile  # steps
+        least = _LEAST_QUEUES if in_order and shortens_by < 2 else 1
+        if section * _MOST_WIDENING >= least:
+            section = max(section, least)
         tiles = ceil_div(problem.mean_length(problem.k), schedule.key_tile)
         fills_the_gpu = section * tiles >= _NEARLY_ALL * self.places
         is_long = longest >= max(_LEAST_STEPS, _SMALL_TAIL * self._share)
-        shortens_by = self._group / parts * schedule.key_tile / schedule.query_tile  # steps
-        queues = in_order and shortens_by < 2 and section < _LEAST_QUEUES
-        if not self._is_triangle or not (queues or (is_long and not fills_the_gpu)):
+        if section >= least and (fills_the_gpu or not is_long):
             return schedule.argument(heads, section, draws=draws)
         run = min(max(tiles // 4, 1), _MOST_RUN) if section < heads * problem.sequences else 1
         return schedule.argument(heads, heads * problem.sequences, run, draws=draws)
