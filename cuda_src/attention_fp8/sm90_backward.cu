@@ -53,7 +53,12 @@ class Fp8Backward {
   TE_DEVICE void produce(const Args& args) {
     const BackwardScratch& scratch = args.scratch;
     for (u32 key_use = 0, use = 0;; ++key_use) {
-      const Work work = Scheduler<Cfg, true>(args.schedule).next();
+      // The pin keeps the scheduler's terms inside the loop. They would spill if they were hoisted.
+      Schedule schedule = args.schedule;
+      u32 sequences = schedule.sequences;
+      ptx::pin(sequences);
+      schedule.sequences = sequences;
+      const Work work = Scheduler<Cfg, true>(schedule).next();
       key_ring_.await_empty(key_use);
       work_ = work;
       u64* const arrived = key_ring_.expect(key_use, work.tile < 0 ? 0 : sizeof(keys_));
