@@ -6,22 +6,30 @@
 
 namespace te {
 
-// An input as TMA sees it: [batch, heads, end, row, column], where `end` and `row` both step over
-// tokens, from a base that is `tokens` rows early. A sequence is addressed as the last rows before
-// its end, so TMA's own bounds check turns whatever follows it, even NaN, into zeros.
+// An input as TMA sees it: [high, low, head, row, column]. The first two axes are the digits of an
+// offset in bytes, which puts a sequence's end at the last row. So TMA's own bounds check turns
+// whatever follows the sequence, even NaN, into zeros.
+//
+// The offset may be negative, and then wraps round. The base could not lie before the array
+// instead: TMA reads it in place of whatever is out of bounds, so it must be mapped memory.
 struct HeadsMap {
+  static constexpr int kHighShift = 34;
+
   TensorMap map;
+  i64 sequence_bytes;  // 0 where sequences share one axis
+  i64 token_bytes;
   int tokens;
-  int batched;  // 0 where sequences share one axis
 
   template <class T, int kRows, int kCols>
   TE_DEVICE void load(SharedTile<T, kRows, kCols>& tile, int sequence, const Span& span, int head,
                       int index, u64* barrier) const {
-    const int end = span.start + span.length, row = tokens - span.length + index * kRows;
+    const int first = tokens - span.length;
+    const u64 offset = sequence * sequence_bytes + (span.start - first) * token_bytes;
+    const int high = offset >> kHighShift, low = offset % (u64{1} << kHighShift) / kVectorBytes;
     TE_UNROLL
     for (int i = 0; i < tile.kPanels; ++i) {
       ptx::tma_load_5d(tile.panel[i], &map,
-                       {sequence * batched, head, end, row, i * tile.kPanelCols}, barrier);
+                       {high, low, head, first + index * kRows, i * tile.kPanelCols}, barrier);
     }
   }
 };

@@ -40,6 +40,7 @@ class TensorMap:
     """An array of up to five axes as the TMA unit sees it, with zeros past the edges.
 
     Axes may overlap in memory, and only the elements that a kernel moves need lie in the buffer.
+    So must `base`, which a load reads in place of the elements that are past an edge.
     The map of an empty array is left blank, and must not be used.
     """
 

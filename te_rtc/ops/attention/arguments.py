@@ -4,10 +4,11 @@ import math
 
 from te_rtc.core.dtypes import float16
 from te_rtc.core.plan import Argument, Scalar, TensorMap, f32, i32, i64
-from te_rtc.core.spec import Buffer, pointer_to
+from te_rtc.core.spec import VECTOR_BYTES, Buffer, pointer_to
 from te_rtc.ops.attention.problem import MAX_TOKENS, Heads, Problem, has_long_sums
 
 _PANEL_BYTES = 128  # of a row of a box
+_HIGH_BYTES = 1 << 34  # a step of a HeadsMap's first axis
 _UNBOUNDED = 2 * MAX_TOKENS  # further than any key is from any query's diagonal
 
 _TANH_TERMS = 1, -0.33315445, 0.12683149  # of x, x^3 and x^5, with the least relative error
@@ -39,15 +40,16 @@ def parts_argument(parts: Buffer | None) -> Argument:
 def map_argument(heads: Heads, rows: int) -> Argument:
     """A HeadsMap, whose boxes have `rows` tokens."""
     batch, token, head = ((s or heads.dim) * heads.dtype.size for s in strides(heads)[:3])
+    digits = 2**64 // _HIGH_BYTES, _HIGH_BYTES // VECTOR_BYTES
     tensor_map = TensorMap(
-        heads.pointer + -heads.tokens * token,
+        heads.pointer,
         heads.dtype,
-        shape=(heads.shape[0], heads.heads, heads.tokens + 1, heads.tokens, heads.dim),
-        pitches=(batch, head, token, token),
+        shape=(*digits, heads.heads, heads.tokens, heads.dim),
+        pitches=(_HIGH_BYTES, VECTOR_BYTES, head, token),
         box=(1, 1, 1, rows, _PANEL_BYTES // heads.dtype.size),
         swizzled=True,
     )
-    return tensor_map, i32(heads.tokens), i32(not heads.ragged)
+    return tensor_map, i64(0 if heads.ragged else batch), i64(token), i32(heads.tokens)
 
 
 def lse_argument(problem: Problem, lse: Buffer | None) -> Argument:

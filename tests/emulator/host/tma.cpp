@@ -30,13 +30,13 @@ struct Transfer {
 
   // The start of the tensor's row for a row of the box, or null if that is past an edge.
   u8* global_row(int row) const {
-    u8* global = tensor.base;
+    u64 global = u64(tensor.base);  // the sum wraps round, as on the GPU
     for (int axis = kLast - 1; axis >= 0; row /= tensor.box[axis--]) {
       const i64 index = at[axis] + row % tensor.box[axis];
       if (index < 0 || index >= tensor.shape[axis]) return nullptr;
-      global += index * tensor.pitches[axis];
+      global += u64(index) * tensor.pitches[axis];
     }
-    return global;
+    return reinterpret_cast<u8*>(global);
   }
 
   // Calls visit(global address, offset in the box, bytes) for all that is within the tensor.
@@ -114,6 +114,8 @@ Transfer begin_run(const void* global, const void* shared, int bytes) {
 }
 
 void start_load(const Transfer& load, u64* word) {
+  // For what lies past an edge, the GPU reads the tensor's base and drops the result.
+  u8(+*static_cast<volatile u8*>(load.tensor.base));
   require_reads_fenced(load.box, load.bytes());
   deliver(load.box, load.bytes(), word, [=] {
     std::memset(load.box, 0, load.bytes());
