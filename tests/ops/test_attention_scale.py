@@ -116,9 +116,10 @@ def errors_against_float64(queries, keys, dim, dtype, mean):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("side", ["keys", "queries"])
 def test_a_million_tokens_are_as_accurate_as_16384(side, dtype, dim, mean):
+    # With 256 queries the short run does not split its keys, which would shorten its sums further.
     short, long = (
-        errors_against_float64(*((64, n) if side == "keys" else (n, 64)), dim, dtype, mean)
-        for n in (1 << 14, 1 << 20)
+        errors_against_float64(*((few, n) if side == "keys" else (n, 64)), dim, dtype, mean)
+        for few, n in ((256, 1 << 14), (64, 1 << 20))
     )
     slack = torch.finfo(dtype).eps / 8
     assert all(b <= 1.5 * a + slack for a, b in zip(short, long, strict=True)), (short, long)
