@@ -10,20 +10,19 @@ namespace te {
 // offset in bytes, which puts a sequence's end at the last row. So TMA's own bounds check turns
 // whatever follows the sequence, even NaN, into zeros.
 //
-// The offset may be negative, and then wraps round. The base could not lie before the array
+// The offset is mostly negative, and wraps round. The base could not lie before the array
 // instead: TMA reads it in place of whatever is out of bounds, so it must be mapped memory.
 struct HeadsMap {
-  static constexpr int kHighShift = 34;
+  static constexpr int kHighShift = 34, kMapRows = 1 << 28;  // as in `map_argument`
 
   TensorMap map;
   i64 sequence_bytes;  // 0 where sequences share one axis
   i64 token_bytes;
-  int tokens;
 
   template <class T, int kRows, int kCols>
   TE_DEVICE void load(SharedTile<T, kRows, kCols>& tile, int sequence, const Span& span, int head,
                       int index, u64* barrier) const {
-    const int first = tokens - span.length;
+    const int first = kMapRows - span.length;
     const u64 offset = sequence * sequence_bytes + (span.start - first) * token_bytes;
     const int high = offset >> kHighShift, low = offset % (u64{1} << kHighShift) / kVectorBytes;
     TE_UNROLL

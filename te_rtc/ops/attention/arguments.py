@@ -44,12 +44,12 @@ def map_argument(heads: Heads, rows: int) -> Argument:
     tensor_map = TensorMap(
         heads.pointer,
         heads.dtype,
-        shape=(*digits, heads.heads, heads.tokens, heads.dim),
+        shape=(*digits, heads.heads, MAX_TOKENS, heads.dim),
         pitches=(_HIGH_BYTES, VECTOR_BYTES, head, token),
         box=(1, 1, 1, rows, _PANEL_BYTES // heads.dtype.size),
         swizzled=True,
     )
-    return tensor_map, i64(0 if heads.ragged else batch), i64(token), i32(heads.tokens)
+    return tensor_map, i64(0 if heads.ragged else batch), i64(token)
 
 
 def lse_argument(problem: Problem, lse: Buffer | None) -> Argument:
