@@ -13,7 +13,7 @@ from te_rtc.ops.tile.job import TileJob
 
 _TMA_MAX_EXTENT = 2**31 - 256  # coordinates are 32-bit, and the last tile overhangs
 _TMA_MAX_PITCH = 2**40
-_BATCH_ROWS = 4
+_BATCH_ROWS = {2: 4, 3: 2}  # by the number of inputs; the faster of 2 and 4 on an H200
 _SHARED_FOR_SIX_TILES = 217 << 10  # of NVFP4
 
 
@@ -140,7 +140,7 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
     load = _load(gpu, job, tuning)
     # A shifted row takes twice its registers while it is in flight. Several inputs therefore come
     # in batches, which also halves the code that there is to compile.
-    in_batches = load is Load.SHIFTED and len(values.inputs) > 1
+    batch_rows = _BATCH_ROWS.get(len(values.inputs)) if load is Load.SHIFTED else None
     config = TileConfig(
         input=source,
         held=job.held if job.held and job.block else source,
@@ -160,15 +160,18 @@ def configure(gpu: Gpu, job: TileJob, tuning: Tuning) -> TileConfig:
         tile_rows=tuning.tile_rows,
         tile_cols=tuning.tile_cols,
         patch_rows=tuning.patch_rows,
-        batch_rows=_BATCH_ROWS if in_batches else tuning.patch_rows,
+        batch_rows=batch_rows or tuning.patch_rows,
         stages=tuning.stages,
         scales_rows=bool(job.measured and fmt and fmt.rowwise),
         scales_cols=bool(job.measured and fmt and fmt.colwise),
         rotates=bool(fmt and fmt.rotates),
         stochastic=bool(fmt and fmt.rounding_seed is not None and not job.measures),
     ).with_shared_bytes(len(values.inputs), values.parts)
-    if config.shared_bytes > gpu.shared_bytes and tuning.stages > 0:
-        return configure(gpu, job, replace(tuning, stages=tuning.stages - 1))
+    if config.shared_bytes > gpu.shared_bytes:
+        if tuning.stages > 0:
+            return configure(gpu, job, replace(tuning, stages=tuning.stages - 1))
+        # Only tall tiles of wide results come here, so no scaling block is cut.
+        return configure(gpu, job, replace(tuning, tile_rows=tuning.tile_rows // 2))
     registers = tuning.registers
     # Patches wait in registers, as do the values of blocks, but for NVFP4's.
     if config.load is not Load.TMA and job.packing == 1:
