@@ -257,12 +257,40 @@ class Cast : public HoldsRounded<Cfg> {
     return Cfg::kRotates && colwise ? rotated_ : rounded_to<T>(measured_);
   }
 
+  struct Square {
+    float amax;
+    Scale<e4m3> scale;
+
+    // Every lane must make the call.
+    TE_DEVICE Square of_lane(u32 lane) const {
+      const int apart = lane ^ threadIdx.x % kWarpSize;
+      const float inverse = ptx::shuffle_xor(bit_cast<float>(u32(scale.inverse)), apart);
+      return {ptx::shuffle_xor(amax, apart),
+              {ptx::shuffle_xor(scale.factor, apart), e4m3(bit_cast<u32>(inverse))}};
+    }
+  };
+
+  // The lines that a warp takes at once lie in one band of squares. Each lane works out the scale
+  // of one of the squares that its warp will meet, in the order in which it meets them.
+  template <bool kColwise>
+  TE_DEVICE Square own_square(int part, const TensorScale& tensor) const {
+    using L = Lines<Cfg, kColwise>;
+    constexpr int kSquares = L::kCount / L::kAtOnce * L::kBlocks;
+    static_assert(kWarpSize % kSquares == 0);
+    const u32 index = threadIdx.x % kSquares, block = index % L::kBlocks;
+    const u32 band = (index / L::kBlocks * L::kAtOnce + L::line()) / kBlock;
+    const float amax = square_amax(part, kColwise ? block : band, kColwise ? band : block);
+    return {amax, tensor.of_block(amax)};
+  }
+
   // One copy of one part of the tile.
   template <bool kColwise, class Args>
   TE_DEVICE void cast(const Args& args, Corner corner, int part, const TensorScale& tensor) const {
     using L = Lines<Cfg, kColwise>;
     constexpr bool kRotates = kColwise && Cfg::kRotates;
     Writer<Cfg, kParts, kColwise> writer(args, corner, part);
+    Square own;
+    if constexpr (kSquare) own = own_square<kColwise>(part, tensor);
     TE_ROLLED
     for (u32 first = 0; first < L::kCount; first += L::kAtOnce) {
       Block<Select<kRotates, Rotated, T>> x[L::kTurns];
@@ -276,10 +304,14 @@ class Cast : public HoldsRounded<Cfg> {
         } else {
           x[turn] = taken;
         }
-        const u32 band = first / kBlock + L::line() / kBlock, block = L::block(turn);
-        amax[turn] = kSquare ? square_amax(part, kColwise ? block : band, kColwise ? band : block)
-                             : largest(x[turn]);
-        scales[turn] = tensor.of_block(amax[turn]);
+        if constexpr (kSquare) {
+          const Square square = own.of_lane(first / L::kAtOnce * L::kBlocks + L::block(turn));
+          amax[turn] = square.amax;
+          scales[turn] = square.scale;
+        } else {
+          amax[turn] = largest(x[turn]);
+          scales[turn] = tensor.of_block(amax[turn]);
+        }
       }
       Codes codes[L::kTurns];
       TE_UNROLL
