@@ -2,6 +2,9 @@
 //
 // A team of kLanes adjacent lanes takes kHeads heads of one token, so it loads the token's cos and
 // sin once. Each lane holds both channels of its pairs, so only QK-norm's sums cross lanes.
+//
+// With kSpreads, a lane instead holds one pack of a head, all of whose channels turn. One access of
+// a team is then the whole head and not half of it, and the halves meet by shuffles.
 #pragma once
 
 #include "common/convert.cuh"
@@ -14,7 +17,7 @@ struct Extents {
 };
 
 // A team's work. The teams of a token take its heads in turn, so a warp's accesses are adjacent.
-// Past the end, it gives the last token or head again, so that no load waits behind a branch.
+// Past the end, it gives the last token or its first head, so that no load waits behind a branch.
 struct Team {
   i64 outer, inner, first, step, heads;
   bool exists;
@@ -28,8 +31,8 @@ struct Team {
     first = index - token * step;
   }
 
-  TE_DEVICE i64 head(int i) const { return lesser(first + i * step, heads - 1); }
-  TE_DEVICE bool has(int i) const { return exists && (i == 0 || first + i * step < heads); }
+  TE_DEVICE bool reaches(int i) const { return i == 0 || first < heads - i * step; }
+  TE_DEVICE bool has(int i) const { return exists && reaches(i); }
 };
 
 // An array with its strides, which are 0 along the axes that it lacks.
@@ -39,17 +42,25 @@ struct Strided {
   i64 outer, inner, head, channel;
 
   TE_DEVICE T* at(const Team& team) const { return data + team.outer * outer + team.inner * inner; }
-  TE_DEVICE T* at(const Team& team, int i) const { return at(team) + team.head(i) * head; }
+  TE_DEVICE T* first(const Team& team) const { return at(team) + team.first * head; }
+  TE_DEVICE i64 apart(const Team& team) const { return team.step * head; }
+  TE_DEVICE T* at(const Team& team, int i) const {
+    return first(team) + (team.reaches(i) ? i * apart(team) : 0);
+  }
 };
 
 // One lane's share of a head: kSlots slots, each of two packs of kWidth channels. The first slots
 // of a head have a pack from each half of the channels that turn, and the others have the rest.
 template <class Cfg>
 class Lane {
-  static constexpr int kWidth = Cfg::kWidth, kPacks = 2 * Cfg::kSlots;
+ public:
+  static constexpr int kPacks = Cfg::kSpreads ? 1 : 2 * Cfg::kSlots;
+
+ private:
+  static constexpr int kWidth = Cfg::kWidth;
   static constexpr int kTurning = Cfg::kRotary / 2 / kWidth;
   static constexpr int kCopied = ceil_div(Cfg::kDim - Cfg::kRotary, 2 * kWidth);
-  static constexpr bool kAllTurn = kTurning == Cfg::kLanes * Cfg::kSlots;
+  static constexpr bool kAllTurn = Cfg::kSpreads || kTurning == Cfg::kLanes * Cfg::kSlots;
   static constexpr bool kPairsWithinPacks = Cfg::kInterleaved && kWidth > 1;
 
   const int lane_ = threadIdx.x % Cfg::kLanes;
@@ -58,6 +69,7 @@ class Lane {
   TE_DEVICE bool turns(int pack) const { return kAllTurn || slot(pack) < kTurning; }
 
   TE_DEVICE int channel(int pack) const {
+    if (Cfg::kSpreads) return lane_ * kWidth;
     const int s = slot(pack), side = pack % 2;
     if (!turns(pack)) return Cfg::kRotary + (s - kTurning + side * kCopied) * kWidth;
     return Cfg::kInterleaved && kWidth == 1 ? 2 * s + side : (s + side * kTurning) * kWidth;
@@ -114,22 +126,34 @@ class Lane {
 
   template <class T>
   TE_DEVICE void store(T* head, const Values& v) const {
+    // Given an address that is counted in channels, NVRTC may store a pack word by word.
+    using Unit = Select<kWidth == 1, T, Pack<T, kWidth>>;
+    static_assert(sizeof(Unit) == kWidth * sizeof(T));
     TE_UNROLL
     for (int p = 0; p < kPacks; ++p) {
       const auto part = Floats<kWidth>::of([&](int i) { return v[p * kWidth + i]; });
-      if (holds(p)) narrow<T>(part).store(head + channel(p));
+      if (holds(p)) narrow<T>(part).store(reinterpret_cast<Unit*>(head) + channel(p) / kWidth);
     }
   }
 
-  // x * cos + R(x) * sin, or its transpose x * cos - R(x * sin).
+  // x * cos + R(x) * sin, or its transpose x * cos - R(x * sin). With kSpreads, every lane of the
+  // warp must make the call.
   template <bool kTranspose>
   TE_DEVICE Values rotated(const Values& x, const Values& cos, const Values& sin) const {
     return Values::of([&](int i) {
-      constexpr int kApart = kPairsWithinPacks ? 1 : kWidth;
-      const int other = i ^ kApart;
-      const float cross = x[other] * sin[kTranspose ? other : i];
-      const bool adds = (other < i) != kTranspose;
-      return turns(i / kWidth) ? fmaf(x[i], cos[i], adds ? cross : -cross) : x[i];
+      if constexpr (Cfg::kSpreads && !kPairsWithinPacks) {
+        constexpr int kHalf = Cfg::kLanes / 2;
+        const float signed_sin = lane_ < kHalf ? -sin[i] : sin[i];
+        const float cross = kTranspose ? ptx::shuffle_xor(x[i] * signed_sin, kHalf)
+                                       : ptx::shuffle_xor(x[i], kHalf) * signed_sin;
+        return fmaf(x[i], cos[i], cross);
+      } else {
+        constexpr int kApart = kPairsWithinPacks ? 1 : kWidth;
+        const int other = i ^ kApart;
+        const float cross = x[other] * sin[kTranspose ? other : i];
+        const bool adds = (other < i) != kTranspose;
+        return turns(i / kWidth) ? fmaf(x[i], cos[i], adds ? cross : -cross) : x[i];
+      }
     });
   }
 

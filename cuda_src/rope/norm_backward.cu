@@ -52,7 +52,7 @@ class LoadedHeads {
 template <class Cfg>
 class PrefetchedHeads {
   using T = typename Cfg::Input;
-  static constexpr int kPacks = 2 * Cfg::kSlots;
+  static constexpr int kPacks = Lane<Cfg>::kPacks;
 
  public:
   TE_DEVICE PrefetchedHeads(const RopeNormBackwardArgs<Cfg>& args, void* shared)
@@ -112,15 +112,24 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kResident)
   i64 first = i64{blockIdx.x} * kTeams;
   Team next(rope.extents, first + own);
   heads.start(next);
+  // Spread heads leave registers in which to request the tables a turn ahead.
+  typename Lane<Cfg>::template Packed<typename Cfg::Table> next_cos, next_sin;
+  const auto request_tables = [&] {
+    next_cos = lane.load_table(rope.cos, next);
+    next_sin = lane.load_table(rope.sin, next);
+  };
+  if constexpr (Cfg::kSpreads) request_tables();
 #pragma unroll 1
   while (first < rope.extents.teams) {
     const Team team = next;
     heads.begin(team);
-    const auto cos = lane.load_table(rope.cos, team);
-    const auto sin = lane.load_table(rope.sin, team);
+    if constexpr (!Cfg::kSpreads) request_tables();
+    const auto cos = next_cos, sin = next_sin;
     first += i64{gridDim.x} * kTeams;
     next = Team(rope.extents, first + own);
+    if constexpr (Cfg::kSpreads) request_tables();
 
+    auto* const target = rope.target.first(team);
     TE_UNROLL
     for (int i = 0; i < Cfg::kHeads; ++i) {
       const HeadInputs<Cfg> head = heads.take(i, next);
@@ -132,7 +141,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kResident)
       const auto dx = multiply_add(unit, -lane.mean(dunit, unit), dunit) * rstd;
       if (team.has(i)) {
         dgamma = multiply_add(dz, unit, dgamma);
-        lane.store(rope.target.at(team, i), dx);
+        lane.store(target + i * rope.target.apart(team), dx);
       }
     }
   }

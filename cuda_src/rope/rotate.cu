@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kResident)
   ptx::grid_dependency_wait();
   ptx::launch_dependents();
   // Otherwise the compiler moves the first head's loads into its store's branch, behind the rest.
-  if (!Cfg::kNormalizes && !team.exists) return;
+  if (!Cfg::kNormalizes && !Cfg::kSpreads && !team.exists) return;
 
   typename Lane<Cfg>::template Packed<typename Cfg::Input> heads[Cfg::kHeads];
   TE_UNROLL
@@ -21,12 +21,13 @@ __global__ void __launch_bounds__(Cfg::kThreads, Cfg::kResident)
   typename Lane<Cfg>::template Packed<typename Cfg::Weight> gamma;
   if constexpr (Cfg::kNormalizes) gamma = lane.load(args.gamma.data, args.gamma.channel);
 
+  auto* const target = args.target.first(team);
   TE_UNROLL
   for (int i = 0; i < Cfg::kHeads; ++i) {
     auto x = heads[i].widened();
     if constexpr (Cfg::kNormalizes) x = x * lane.rstd(x, args.eps) * lane.gain(gamma);
     const auto y = lane.template rotated<Cfg::kTranspose>(x, cos.widened(), sin.widened());
-    if (team.has(i)) lane.store(args.target.at(team, i), y);
+    if (team.has(i)) lane.store(target + i * args.target.apart(team), y);
   }
 }
 

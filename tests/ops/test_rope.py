@@ -1,6 +1,7 @@
 """RoPE's kernels against its reference. tests/torch/test_rope.py holds that to transformers."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,10 @@ F32 = np.float32
 # The head size, the channels that turn, the dtypes of x and of the tables, and `interleaved`.
 FORMS = {
     "vectors": (128, 128, BF16, BF16, False),
+    "spread": (64, 64, BF16, F32, False),
+    "spread and interleaved": (64, 64, np.float16, np.float16, True),
+    "spread float32": (32, 32, F32, BF16, False),
+    "partial vectors": (128, 64, BF16, BF16, False),
     "partial with idle lanes": (88, 48, np.float16, F32, True),
     "vectors with idle lanes": (72, 32, BF16, F32, False),
     "odd, several slots": (71, 22, BF16, BF16, True),
@@ -62,10 +67,11 @@ def test_every_layout_turns_a_token_by_its_own_row(backend, layout):
     assert_same(backend.get(y), expected)  # BF16 products are exact in float32
 
 
-def test_q_and_k_are_read_in_place_from_a_packed_gemm_result(backend):
-    qkv, gamma = normal(2, 9, 6 + 2 + 2, 128), normal(128, seed=3)
-    for part in qkv[:, :, :6], qkv[:, :, 6:8]:
-        check(backend, both_passes(part, *tables(1, 9, 128), gamma=gamma))
+@pytest.mark.parametrize("dim", [64, 128])
+def test_q_and_k_are_read_in_place_from_a_packed_gemm_result(backend, dim):
+    qkv, gamma = normal(2, 9, 19 + 2 + 2, dim), normal(dim, seed=3)
+    for part in qkv[:, :, :19], qkv[:, :, 19:21]:
+        check(backend, both_passes(part, *tables(1, 9, dim), gamma=gamma))
 
 
 def test_a_packed_gemm_result_takes_the_one_vector_kernel_at_any_token_count():
@@ -80,7 +86,7 @@ def test_a_packed_gemm_result_takes_the_one_vector_kernel_at_any_token_count():
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_the_kernels_of_common_heads_spill_nothing(dim):
+def test_the_kernels_of_common_heads_spill_nothing_and_store_vectors(dim):
     x, table, gamma = abstract(BF16, 2, 99, 32, dim), abstract(BF16, 99, dim), abstract(BF16, dim)
 
     def calls():
@@ -90,11 +96,14 @@ def test_the_kernels_of_common_heads_spill_nothing(dim):
 
     for kernel, gpu in kernels_of(calls, [ARCHITECTURES[90]]):
         assert set(re.findall(r"(\d+) bytes spill", compile_kernel(kernel, gpu).log)) == {"0"}
+        ptx = compile_kernel(kernel, replace(gpu, forced=True)).image
+        assert not re.search(rb"st\.global\.[ub]32\s+\[\S+\+12\]", ptx)
 
 
-def test_dgamma_of_more_work_than_one_grid_with_no_eps(backend):
+@pytest.mark.parametrize("rotary", [64, 128])
+def test_dgamma_of_more_work_than_one_grid_with_no_eps(backend, rotary):
     x, gamma = normal(1, 2200, 5, 128), normal(128, seed=3)
-    check(backend, both_passes(x, *tables(2200, 128), gamma=gamma, eps=0)[1:])
+    check(backend, both_passes(x, *tables(2200, rotary), gamma=gamma, eps=0)[1:])
 
 
 def test_no_tokens_give_a_dgamma_of_zeros(backend):

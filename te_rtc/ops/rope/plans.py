@@ -12,6 +12,11 @@ from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 MAX_HEAD_SIZE = 1024  # a warp holds a head in registers
 _THREADS = 128
 _LOADS = 8  # that a thread has in flight, besides those of the tables
+# The bytes of heads that are spread. Half of 128 bytes is half a cache line, and QK-norm's gradient
+# also gains registers for a fourth block.
+_SPREAD_BYTES = (128,)
+_SPREAD_BYTES_OF_GRADIENT = (128, 256)
+_SPREAD_GRADIENT_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class RopeConfig:
     width: int  # channels to an access
     lanes: int  # to a team
     slots: int  # to a lane
+    spreads: bool  # whether a lane has one pack in place of a slot's two
     heads: int  # to a team
     resident: int  # blocks that an SM must hold, which bounds a thread's registers
     prefetches: bool  # whether QK-norm's gradient copies its next heads to shared memory
@@ -86,17 +92,22 @@ class RopeJob:
 
     def configure(self, transpose: bool) -> RopeConfig:
         dim, width = int(self.source.shape[-1]), self._width()
-        slots_of_head = ceil_div(dim, 2 * width)
+        rotary, size = int(self.cos.shape[-1]), self.source.dtype.size
+        whole_vectors = width * size == VECTOR_BYTES
+        spread_bytes = _SPREAD_BYTES_OF_GRADIENT if self.x else _SPREAD_BYTES
+        spreads = whole_vectors and rotary == dim and dim * size in spread_bytes
+        packs = 1 if spreads else 2
+        slots_of_head = ceil_div(dim, packs * width)
         lanes = min(WARP, 1 << (slots_of_head - 1).bit_length())
         slots, inputs = ceil_div(slots_of_head, lanes), 2 if self.x else 1
         weight = (self.gamma or self.source).dtype
-        whole_vectors = width * self.source.dtype.size == VECTOR_BYTES
+        gradient_blocks = _SPREAD_GRADIENT_BLOCKS if spreads else 3
         return RopeConfig(
             input=self.source.dtype,
             table=self.cos.dtype,
             weight=weight,
             dim=dim,
-            rotary=int(self.cos.shape[-1]),
+            rotary=rotary,
             interleaved=self.interleaved,
             transpose=transpose,
             normalizes=self.gamma is not None,
@@ -104,8 +115,9 @@ class RopeJob:
             width=width,
             lanes=lanes,
             slots=slots,
-            heads=max(1, _LOADS // (2 * slots * inputs)),
-            resident=1 if slots > 1 else 3 if self.x else 4,
+            spreads=spreads,
+            heads=max(1, _LOADS // (packs * slots * inputs)),
+            resident=1 if slots > 1 else gradient_blocks if self.x else 4,
             prefetches=bool(self.x) and slots == 1 and whole_vectors,
         )
 
@@ -138,7 +150,8 @@ def plan_norm_backward(gpu: Gpu, job: RopeJob, dgamma: Buffer) -> Plan:
         return sum_rows(0, dgamma.size, (dgamma.pointer,), dgamma.dtype)
     config = job.configure(transpose=True)
     blocks, members = job.operands(config)
-    blocks = min(blocks, gpu.sms * max(2, config.resident))
+    turns = ceil_div(blocks, gpu.sms * max(2, config.resident))
+    blocks = ceil_div(blocks, turns)  # so that all of them end together
     sums = config.threads // config.lanes * config.dim * float32.size
     prefetched = config.prefetches * config.threads * _LOADS * VECTOR_BYTES
     launch = Launch(
