@@ -41,11 +41,22 @@ def gather_in_fp8(model: nn.Module) -> dict[str, str]:
             else:
                 gathers.append((_Gather(layer), record))
     if not gathers:
-        why = "; ".join(f"{name}: {reason}" for name, reason in list(left.items())[:1])
-        raise ValueError(f"no weight can be gathered in FP8; {why or 'call convert first'}")
+        raise ValueError(f"no weight can be gathered in FP8; {_why_none(model, left)}")
     for gather, record in gathers:
         torch_private.for_each_fsdp2_shard(record, gather.attach)
     return left
+
+
+def _why_none(model: nn.Module, left: dict[str, str]) -> str:
+    if left:
+        return ": ".join(next(iter(left.items())))
+    if any(map(_is_frozen, model.parameters())):
+        return "frozen weights are already gathered as they are stored, so leave out this call"
+    return "call convert first"
+
+
+def _is_frozen(weight: Tensor) -> bool:
+    return isinstance(torch_private.local_shard(weight), FrozenWeight)
 
 
 def _weights_of(layer: nn.Module) -> list[tuple[str, Tensor]]:
@@ -56,7 +67,7 @@ def _weights_of(layer: nn.Module) -> list[tuple[str, Tensor]]:
     return [
         (name, weight)
         for name, weight in layer.named_parameters(recurse=False)
-        if id(weight) in weights and not isinstance(torch_private.local_shard(weight), FrozenWeight)
+        if id(weight) in weights and not _is_frozen(weight)
     ]
 
 

@@ -297,6 +297,12 @@ def test_gather_in_fp8_refuses_what_it_cannot_do(process_group):
         tet.gather_in_fp8(mlp())
     with pytest.raises(ValueError, match=r"1\.weight: its recipe's backward pass"):
         tet.gather_in_fp8(sharded(RECIPES["mxfp8"]))
+    frozen = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128)).requires_grad_(False)
+    with pytest.raises(ValueError, match="call convert first"):
+        tet.gather_in_fp8(fully_shard(copy.deepcopy(frozen), mesh=init_device_mesh("cpu", (1,))))
+    tet.convert(frozen, frozen="fp8")
+    with pytest.raises(ValueError, match="already gathered as they are stored"):
+        tet.gather_in_fp8(fully_shard(frozen, mesh=init_device_mesh("cpu", (1,))))
     model = sharded(CURRENT)
     tet.gather_in_fp8(twin := sharded(CURRENT))
     assert_identical(outcome(twin, tokens()), outcome(model, tokens()))
