@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -76,7 +77,9 @@ def within_cupys_limit(pins: Pins, python: str) -> Pins:
     """CuPy does not take a new series of NumPy at once, so NumPy may step back to its limit."""
     if "numpy" not in pins:
         return pins
-    cupy = f"cupy-cuda{cuda_major(pins)}x>=14.2"
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extra = project["optional-dependencies"][f"cu{cuda_major(pins)}"]
+    (cupy,) = (requirement for requirement in extra if requirement.startswith("cupy-"))
     return pins | {"numpy": resolve(python, cupy, f"numpy<={pins['numpy']}")["numpy"]}
 
 
