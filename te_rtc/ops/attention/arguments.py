@@ -41,10 +41,11 @@ def map_argument(heads: Heads, rows: int) -> Argument:
     """A HeadsMap, whose boxes have `rows` tokens."""
     batch, token, head = ((s or heads.dim) * heads.dtype.size for s in strides(heads)[:3])
     digits = 2**64 // _HIGH_BYTES, _HIGH_BYTES // VECTOR_BYTES
+    rows_of_map = 0 if 0 in heads.shape else MAX_TOKENS  # an empty array's map stays blank
     tensor_map = TensorMap(
         heads.pointer,
         heads.dtype,
-        shape=(*digits, heads.heads, MAX_TOKENS, heads.dim),
+        shape=(*digits, heads.heads, rows_of_map, heads.dim),
         pitches=(_HIGH_BYTES, VECTOR_BYTES, head, token),
         box=(1, 1, 1, rows, _PANEL_BYTES // heads.dtype.size),
         swizzled=True,
