@@ -13,7 +13,7 @@ from te_rtc.ops.attention.schedule import Schedule
 _LEAST_STEPS = 16  # of a walk that is worth cutting or moving
 _STEPS_OF_A_PART = 3  # what it costs to load k and v once more, and to store and add the sums
 _LEAST_QUEUES = 16  # heads in a section, among which a deterministic sum's waits are lost
-_MOST_WIDENING = 4  # of a section that fits in L2, to give it that many
+_MOST_WIDENING = 8  # of a section that fits in L2, to give it that many
 _MOST_RUN = 8  # tiles of keys that a head takes in one turn
 _SMALL_TAIL = 1 / 8  # a walk that takes less than this share of the pass may as well come last
 _NEARLY_ALL = 0.9  # of the places

@@ -14,8 +14,8 @@ _THREADS = 128
 _LOADS = 8  # that a thread has in flight, besides those of the tables
 # The bytes of heads that are spread. Half of 128 bytes is half a cache line, and QK-norm's gradient
 # also gains registers for a fourth block.
-_SPREAD_BYTES = (128,)
-_SPREAD_BYTES_OF_GRADIENT = (128, 256)
+_SPREAD_BYTES = ()
+_SPREAD_BYTES_OF_GRADIENT = (128,)
 _SPREAD_GRADIENT_BLOCKS = 4
 
 

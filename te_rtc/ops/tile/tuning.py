@@ -68,6 +68,10 @@ def _for_nvfp4(gpu: Gpu, job: TileJob) -> Tuning:
     # Tall patches halve the threads that repeat a tile's set-up, so an SM must hold more tiles.
     plain = first.has_contiguous_rows and _is_whole_packs(first) and not job.dbias
     tall = plain and gpu.shared_bytes >= _SHARED_FOR_SIX_TILES
+    if tall and job.measures:
+        return Tuning(128, 128, 8, stages=0, registers=64)
+    if tall and job.block and job.block[0] > 1 and gpu.has(Feature.TMA):  # squares
+        return Tuning(128, 128, 8, stages=1, strip_rows=512, registers=80)
     return Tuning(128, 128, 16 if tall else 8, stages=0, registers=80)
 
 
