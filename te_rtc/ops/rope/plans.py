@@ -12,10 +12,9 @@ from te_rtc.ops.sum_rows import PARTIAL_SUMS, sum_rows
 MAX_HEAD_SIZE = 1024  # a warp holds a head in registers
 _THREADS = 128
 _LOADS = 8  # that a thread has in flight, besides those of the tables
-# The bytes of heads that are spread. Half of 128 bytes is half a cache line, and QK-norm's gradient
-# also gains registers for a fourth block.
-_SPREAD_BYTES = ()
-_SPREAD_BYTES_OF_GRADIENT = (128,)
+# QK-norm's gradient spreads heads of this size, which leaves it registers for a fourth block. Wider
+# heads, and the other kernels, were no faster for it on an H200.
+_SPREAD_BYTES = 128
 _SPREAD_GRADIENT_BLOCKS = 4
 
 
@@ -94,8 +93,7 @@ class RopeJob:
         dim, width = int(self.source.shape[-1]), self._width()
         rotary, size = int(self.cos.shape[-1]), self.source.dtype.size
         whole_vectors = width * size == VECTOR_BYTES
-        spread_bytes = _SPREAD_BYTES_OF_GRADIENT if self.x else _SPREAD_BYTES
-        spreads = whole_vectors and rotary == dim and dim * size in spread_bytes
+        spreads = bool(self.x) and whole_vectors and rotary == dim and dim * size == _SPREAD_BYTES
         packs = 1 if spreads else 2
         slots_of_head = ceil_div(dim, packs * width)
         lanes = min(WARP, 1 << (slots_of_head - 1).bit_length())

@@ -54,11 +54,11 @@ def choose(gpu: Gpu, job: TileJob) -> Tuning:
 
 
 def _for_nvfp4(gpu: Gpu, job: TileJob) -> Tuning:
-    """These tiles were chosen by counting instructions, and not by timing.
+    """Arithmetic is the limit, and each copy is written in runs of whole sectors.
 
-    They assume that arithmetic is the limit, and they write each copy in runs of whole sectors.
-
-    The values stop in shared memory anyway, where a ring would leave room for fewer blocks.
+    The values stop in shared memory anyway, where a ring would leave room for fewer blocks. Only
+    squares, which take the least arithmetic, gain from one. The tiles of plain casts were timed on
+    an H200, and the others were chosen by counting instructions.
     """
     first, *others = job.values.inputs
     if others or first.dtype.size != 2 or job.held is dtypes.float32:
@@ -70,7 +70,7 @@ def _for_nvfp4(gpu: Gpu, job: TileJob) -> Tuning:
     tall = plain and gpu.shared_bytes >= _SHARED_FOR_SIX_TILES
     if tall and job.measures:
         return Tuning(128, 128, 8, stages=0, registers=64)
-    if tall and job.block and job.block[0] > 1 and gpu.has(Feature.TMA):  # squares
+    if tall and job.block and job.block[0] > 1 and gpu.has(Feature.TMA):
         return Tuning(128, 128, 8, stages=1, strip_rows=512, registers=80)
     return Tuning(128, 128, 16 if tall else 8, stages=0, registers=80)
 
