@@ -77,7 +77,8 @@ def test_long_walks_start_early_only_if_sms_would_wait(batch, key_heads, causal,
 @pytest.mark.parametrize(
     ("tokens", "dim", "causal", "deterministic", "section", "run"),
     [
-        (16384, 64, "top_left", True, 32, 8),
+        (16384, 64, "top_left", True, 16, 1),
+        (32768, 64, "top_left", True, 32, 8),
         (16384, 64, "top_left", False, 2, 1),
         (16384, 64, None, True, 2, 1),  # walks end as far apart as they started
         (16384, 128, "top_left", True, 1, 1),  # each is two steps shorter than the last

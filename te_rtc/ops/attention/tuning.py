@@ -108,9 +108,8 @@ def _backward(job: Job, width: int, step: int) -> Iterator[Tuning]:
 
 def _sm90_forward(job: Job, width: int) -> Iterator[Tuning]:
     if width == 64 and not job.crowded:
-        yield Tuning(
-            192, 128, 12, stages=4, outer_stages=2, registers=160, takes_turns=not job.capped
-        )
+        turns = not job.capped
+        yield Tuning(192, 128, 12, stages=4, outer_stages=2, registers=160, takes_turns=turns)
     if width == 128 and not job.crowded:
         yield Tuning(128, 128, 8, stages=2, outer_stages=2, registers=240, keeps_queries=True)
     for key_tile in (64,) if job.crowded or job.value_dim > 128 else (128, 64):
