@@ -17,11 +17,12 @@ _FAST_PATH = "_te_rtc_fast_path"  # the setting that an encoder had
 def never_called(parent: nn.Module) -> Iterator[nn.Module]:
     """The children whose weights `parent` reads, and which it has no way to call."""
     kind: type = type(parent)
-    anywhere, forward = uses_anywhere(kind), uses_in_forward(kind)
+    children = dict(parent.named_children())
+    anywhere, forward = uses_anywhere(kind, frozenset(children)), uses_in_forward(kind)
     # A forward that passes its module on, as diffusers' Attention does, lets other code call the
     # children. Then it means nothing that some other method reads their weights.
     only_read = (forward if forward.passes_self else anywhere).read - anywhere.called
-    yield from (child for name, child in parent.named_children() if name in only_read)
+    yield from (child for name, child in children.items() if name in only_read)
 
 
 def maybe_bypassed(parent: nn.Module) -> Iterator[nn.Module]:

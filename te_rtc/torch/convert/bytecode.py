@@ -60,9 +60,15 @@ def uses_in_forward(cls: type) -> Uses:
 
 
 @cache
-def uses_anywhere(cls: type) -> Uses:
-    """In every method but `__init__`."""
-    return _uses(f for name, each in _methods(cls).items() if name != "__init__" for f in each)
+def uses_anywhere(cls: type, children: frozenset[str]) -> Uses:
+    """In every method but `__init__` that names any of `children`. Most inherited ones do not."""
+    routines = (f for name, each in _methods(cls).items() if name != "__init__" for f in each)
+    return _uses(f for f in routines if _mentions(f.function.__code__, children))
+
+
+def _mentions(code: CodeType, names: frozenset[str]) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return not names.isdisjoint(code.co_names) or any(_mentions(each, names) for each in inner)
 
 
 def _methods(cls: type) -> dict[str, list[_Routine]]:

@@ -169,7 +169,7 @@ def _fuse(module: nn.Module, recipe: Recipe | None, plan: Plan) -> bool:
     if Fp8GatedMlp._clash(module) or any(map(is_intercepted, module.children())):
         return False
     try:
-        pattern = match_gated_mlp(module)
+        pattern = plan.checks.once(match_gated_mlp, module)
     except NoMatch:
         return False
     if layers.keys() != set(pattern[:3]):

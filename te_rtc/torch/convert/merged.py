@@ -49,15 +49,18 @@ def _has_plain_values(weight: Tensor) -> bool:
 
 
 def _would_lose_an_update(weight: Tensor, cast: QuantFormat) -> bool:
+    """Works on the host, because a GPU would have to load a dozen of PyTorch's kernels for it."""
     rows, columns = cast.block or weight.shape
-    sample = weight[:_SAMPLE_ROWS, :columns].float()
-    if len(sample.abs().unique()) <= _MAGNITUDES:  # FP8 values under one scale, with no update
-        return False
+    sample = weight[:_SAMPLE_ROWS, :columns].cpu().float()
+    if all(len(part.abs().unique()) <= _MAGNITUDES for part in (sample[:1], sample)):
+        return False  # FP8 values under one scale, with no update
     if rows == 1:
         scale = sample.abs().amax(1, keepdim=True) / e4m3.max
     else:
-        scale = torch.linalg.vector_norm(weight[:rows, :columns], math.inf).float() / e4m3.max
+        scale = torch.linalg.vector_norm(weight[:rows, :columns], math.inf).cpu().float() / e4m3.max
     scaled = sample / (scale.log2().ceil().exp2() if cast.power_of_two else scale)
+    if not crowds_around(scaled, E4M3_GRID):
+        return False
     step = E4M3_GRID.step(scaled)
     moved = (scaled - (scaled / step).round() * step).abs() > _ROUNDING * scaled.abs()
-    return crowds_around(scaled, E4M3_GRID) and bool(moved.float().mean() > _LEAST_MOVED)
+    return bool(moved.float().mean() > _LEAST_MOVED)

@@ -9,6 +9,7 @@ from torch import nn
 from te_rtc.torch.convert import skip_reasons
 from te_rtc.torch.convert.hf import experts
 from te_rtc.torch.convert.hooks import offload_hooks
+from te_rtc.torch.convert.likeness import Checks
 from te_rtc.torch.convert.multihead import Fp8MultiheadAttention
 from te_rtc.torch.convert.patterns import NoMatch, match_linear, match_rmsnorm
 from te_rtc.torch.convert.replacements import Fp8Linear, FusedNorm, FusedRmsNorm, Replacement
@@ -45,6 +46,7 @@ class Plan:
         }
         self.changes: dict[nn.Module, Change] = {}
         self.reasons: dict[nn.Module, str] = {}
+        self.checks = Checks()
         self._recipe = recipe
         self._overridable: dict[nn.Module, Change] = {}
         self._offloaded = offload_hooks(model)
@@ -114,7 +116,7 @@ class Plan:
             return text
         try:
             if not base:
-                return Change(FusedRmsNorm, {"_formula": match_rmsnorm(module)})
+                return Change(FusedRmsNorm, {"_formula": self.checks.once(match_rmsnorm, module)})
             if kind.forward is not base.forward:
                 match_linear(module, transposed=base is not nn.Linear)
         except NoMatch as why:

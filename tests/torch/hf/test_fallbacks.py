@@ -240,3 +240,55 @@ def test_a_block_fills_its_cache_under_either_name():
     cache, tables = transformers.DynamicCache(), model.rotary_emb(x, torch.arange(3)[None])
     model.layers[0](x, position_embeddings=tables, past_key_values=cache)
     assert cache.get_seq_length() == 3
+
+
+def test_like_blocks_are_checked_once(monkeypatch):
+    from te_rtc.torch.convert.hf import probe
+
+    probed, read = [], probe._read
+    monkeypatch.setattr(probe, "_read", lambda *a, **k: probed.append(a[0]) or read(*a, **k))
+    model, report = converted(tiny("llama"), tet.DelayedScaling())
+    assert probed == [model.model.layers[0]]
+    assert report.fused["model.layers.1"] == "a whole Llama block"
+
+
+SECOND_ONLY = {
+    "index": lambda attention: attention.layer_idx,
+    "equal index": lambda attention: attention.layer_idx == 1,
+    "type of index": lambda attention: isinstance(attention.layer_idx, int) and attention.layer_idx,
+    "attribute": lambda attention: attention.settings["doubles"],
+    "buffer": lambda attention: attention.flag.data_ptr() == attention.second_flag,
+}
+
+
+@pytest.mark.parametrize("name", SECOND_ONLY)
+def test_a_block_that_differs_from_an_earlier_one_of_its_class_is_found(name):
+    model, flags = tiny("llama"), [torch.zeros(1), torch.zeros(1)]
+
+    class Block(type(model.model.layers[0])):
+        def forward(self, x, attention_mask=None, position_embeddings=None):
+            y = super().forward(x, attention_mask, position_embeddings=position_embeddings)
+            with torch._C.DisableTorchFunction():
+                doubles = bool(SECOND_ONLY[name](self.self_attn))
+            return 2 * y if doubles else y
+
+    for index, block in enumerate(model.model.layers):
+        block.__class__, attention = Block, block.self_attn
+        if name == "attribute":
+            attention.settings = {"doubles": index == 1}
+        if name == "buffer":
+            attention.register_buffer("flag", flags[index])
+            attention.second_flag = flags[1].data_ptr()
+    report = tet.convert(model)
+    assert report.fused[FIRST] == "a whole Llama block"
+    assert "differs from that of a Llama block" in report.unfused["model.layers.1"]
+
+
+def test_each_norm_and_mlp_keeps_its_own_formula():
+    model = tiny("llama")
+    model.model.layers[1].input_layernorm.variance_epsilon = 0.5
+    model.model.layers[1].mlp.act_fn = nn.ReLU()
+    tet.convert(model)
+    first, second = model.model.layers
+    assert first.input_layernorm._formula.eps < second.input_layernorm._formula.eps == 0.5
+    assert [block.mlp._formula.activation for block in (first, second)] == ["swiglu", "reglu"]

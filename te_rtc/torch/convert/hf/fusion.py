@@ -10,6 +10,7 @@ from te_rtc.torch.convert.hf.block import Fusion, Link
 from te_rtc.torch.convert.hf.eager import eager_function
 from te_rtc.torch.convert.hf.families import FAMILIES, Family
 from te_rtc.torch.convert.hooks import has_foreign_forward
+from te_rtc.torch.convert.likeness import Checks
 from te_rtc.torch.convert.patterns import NoMatch
 from te_rtc.torch.convert.replacements import (
     Fp8GatedMlp,
@@ -25,7 +26,7 @@ _READ_BY_ATTENTION = frozenset(
 )
 
 
-def fusion_of(block: nn.Module) -> tuple[Fusion | None, str | None]:
+def fusion_of(block: nn.Module, checks: Checks) -> tuple[Fusion | None, str | None]:
     """Matches the block with the first family that fits.
 
     The second result says why none fits, or why only the block's attention half is fused.
@@ -35,7 +36,7 @@ def fusion_of(block: nn.Module) -> tuple[Fusion | None, str | None]:
         parts = _parts_in_plan(block, family)
         if _has_parts_of(block, parts, family):
             try:
-                fusion = _checked(block, parts, family)
+                fusion = _checked(block, parts, family, checks)
             except NoMatch as reason:
                 reasons.append(str(reason))
             else:
@@ -57,12 +58,14 @@ def _has_parts_of(block: nn.Module, parts: dict[str, nn.Module], family: Family)
     return holders == {*family.linears, *family.norms} and others <= present
 
 
-def _checked(block: nn.Module, parts: dict[str, nn.Module], family: Family) -> Fusion:
+def _checked(
+    block: nn.Module, parts: dict[str, nn.Module], family: Family, checks: Checks
+) -> Fusion:
     for path, module in [("", block), *parts.items()]:
         if has_foreign_forward(module):
             raise NoMatch(f"{f'its {path}' if path else 'it'} has a forward that was replaced")
     _require_converted(parts, family)
-    reading = probe.read(block, family)
+    reading = probe.read(block, family, checks)
     gated_mlp = None
     if len(family.up) > 1 and not family.own_mlp:
         path = family.down.rpartition(".")[0]

@@ -41,9 +41,9 @@ def refusal_to_drop_logits(plan: Plan) -> str | None:
 
 def convert_models(plan: Plan, report: Conversion, logits: bool) -> None:
     """Call it after the layers have been converted, and inside `without_adapters`."""
-    for block, name in plan.names.items():
+    for block in plan.names:
         if isinstance(block, GradientCheckpointingLayer) and block not in plan.skipped:
-            _fuse_block(block, name, report, lean=not logits)
+            _fuse_block(block, plan, report, lean=not logits)
     if report.fused:  # other models may count on the memory layout of a convolution's result
         _fuse_patches(plan, report)
     _switch_attention(plan, report)
@@ -64,10 +64,11 @@ def _language_models(plan: Plan) -> list[Any]:
     return [m for m in plan.names if has_causal_loss(m) and m not in plan.skipped]
 
 
-def _fuse_block(block: nn.Module, name: str, report: Conversion, lean: bool) -> None:
+def _fuse_block(block: nn.Module, plan: Plan, report: Conversion, lean: bool) -> None:
+    name = plan.names[block]
     if not isinstance(block, FusedBlock):
         clash = FusedBlock._clash(block)
-        fusion, reason = (None, clash) if clash else fusion_of(block)
+        fusion, reason = (None, clash) if clash else fusion_of(block, plan.checks)
         if fusion is None:
             report.unfused[name] = f"it runs part by part, because {reason}"
             return

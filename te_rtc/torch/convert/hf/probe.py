@@ -10,7 +10,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -22,11 +22,13 @@ from te_rtc.interop import torch_private
 from te_rtc.ops.activation.functions import ACTIVATIONS, LINEAR, Options
 from te_rtc.torch.convert.hf import attention
 from te_rtc.torch.convert.hf.families import Family, JoinParts
+from te_rtc.torch.convert.likeness import Checks
 from te_rtc.torch.convert.patterns import NoMatch
 from te_rtc.training.heads import Heads
 
 _BATCH, _TOKENS = 2, 5
 _DROPOUT = 0.25
+_INDEX = "layer_idx"
 _TOLERANCE = 1e-5  # a forward may pass through float32
 _OPERATIONS = {
     *("add", "mul", "neg", "cat", "chunk", "split", "__getitem__", "__get__", "dim", "size"),
@@ -44,12 +46,27 @@ class Reading(NamedTuple):
     options: dict[str, Any]  # that the block gives to the attention interface
 
 
-def read(block: nn.Module, family: Family) -> Reading:
-    """Raises NoMatch unless `block` computes the formula, in training and with a KV cache."""
+def read(block: nn.Module, family: Family, checks: Checks) -> Reading:
+    """Raises NoMatch unless `block` computes the formula, in training and with a KV cache.
+
+    Blocks that differ only in their index share one check, unless their forward looks at it.
+    """
+    shared = checks.once(_read_at_any_index, block, family, index=_INDEX)
+    return shared or _read(block, family, hides_index=False)
+
+
+def _read_at_any_index(block: nn.Module, family: Family) -> Reading | None:
+    try:
+        return _read(block, family, hides_index=True)
+    except NoMatch:
+        return None
+
+
+def _read(block: nn.Module, family: Family, hides_index: bool) -> Reading:
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
-            activation = None if family.own_mlp else _activation_name(block, family)
-            probe = _Probe(block, family)
+            activation = None if family.own_mlp else _activation_name(block, family, hides_index)
+            probe = _Probe(block, family, hides_index)
             training, evaluating = probe.run(training=True), probe.run(training=False)
     except NoMatch:
         raise
@@ -60,10 +77,12 @@ def read(block: nn.Module, family: Family) -> Reading:
     return Reading(probe.parameters, probe.heads, probe.dim, activation, training)
 
 
-def _activation_name(block: nn.Module, family: Family) -> str:
+def _activation_name(block: nn.Module, family: Family, hides_index: bool) -> str:
     """Identifies it by its values, so a formula that is written out matches, and clipping fails."""
     x = np.concatenate([np.linspace(-12, 12, 97), [-200, -50, 50, 200, 1e4]])
     twin = torch_private.bare_copy(block.get_submodule(family.activation))
+    if hides_index:
+        _hide_index(twin)
     expected_gate = LINEAR if family.gated else None
     with torch.random.fork_rng([]):
         values = [twin.train(mode)(torch.tensor(x)).numpy() for mode in (True, False)]
@@ -92,6 +111,21 @@ class _Census(TorchFunctionMode):  # type: ignore[misc]
         self.watches = watched
 
 
+class _HiddenIndex:
+    """A layer's index, which can be handed to the KV cache but not looked at."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise NoMatch("its forward depends on its index")
+
+    __getattribute__ = __eq__ = __hash__ = __bool__ = __repr__ = _refuse
+
+
+def _hide_index(twin: nn.Module) -> None:
+    for module in twin.modules():
+        if type(vars(module).get(_INDEX)) is int:
+            vars(module)[_INDEX] = _HiddenIndex()
+
+
 class _StandIn(nn.Module):  # type: ignore[misc]
     """A random function in the place of one part of the block.
 
@@ -116,7 +150,7 @@ class _StandIn(nn.Module):  # type: ignore[misc]
 class _Probe:
     """Runs a copy of the block on stand-ins. It also plays the KV cache and attention itself."""
 
-    def __init__(self, block: nn.Module, family: Family) -> None:
+    def __init__(self, block: nn.Module, family: Family, hides_index: bool) -> None:
         self.family, self.census = family, _Census()
         self._generator = torch.Generator().manual_seed(0)
         self.parameters = tuple(inspect.signature(type(block).forward).parameters)[1:]
@@ -136,6 +170,8 @@ class _Probe:
         self._parts |= {path: _StandIn(self) for path in others}
         self._cached = _StandIn(self), _StandIn(self)
         self._twin = self._twin_of(block, "")
+        if hides_index:
+            _hide_index(self._twin)
         self._attention = self._twin.get_submodule(family.attention)
         self._attention.config = config = copy.copy(self._attention.config)
         config._attn_implementation = {"": "sdpa"}
@@ -194,7 +230,7 @@ class _Probe:
         return all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in pairs)
 
     def update(self, k: Tensor, v: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if layer != self._attention.layer_idx:
+        if layer is not self._attention.layer_idx and layer != self._attention.layer_idx:
             raise NoMatch("its forward uses the KV cache of another layer")
         return self._cached[0](k), self._cached[1](v)
 
