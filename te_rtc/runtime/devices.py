@@ -142,6 +142,11 @@ class Context:
         self.counters = Counters()
         self._functions: dict[tuple[Kernel, Gpu], Any] = {}
 
+    def start_first_kernels(self, likely: Callable[[], Iterable[Kernel]], gpu: Gpu) -> None:
+        """Compiles them in the background, if the context has not loaded any kernel yet."""
+        if not self._functions:
+            warmup.start_missing(likely(), gpu)
+
     def compile(
         self, kernels: Iterable[Kernel], gpu: Gpu, upcoming: Callable[[], Iterable[Kernel]]
     ) -> None:

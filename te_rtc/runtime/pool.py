@@ -36,14 +36,20 @@ def default_workers() -> int:
 
 
 def in_order(jobs: Iterable[Job]) -> list[Job]:
-    """Sorts jobs for the pool, taking the longest source for the slowest.
+    """Sorts jobs for the pool, the slowest first.
 
     Each rank starts on a share of its own, and reaches the other ranks' slowest last, when they may
     be in the cache.
     """
     rank, ranks = local_rank()
-    by_size = sorted(jobs, key=lambda job: -sum(map(len, sources_of(job[0].source).values())))
-    return list(dict.fromkeys(by_size[rank % ranks :: ranks] + by_size[::-1]))
+    by_cost = sorted(jobs, key=_cost, reverse=True)
+    return list(dict.fromkeys(by_cost[rank % ranks :: ranks] + by_cost[::-1]))
+
+
+def _cost(job: Job) -> tuple[bool, int]:
+    """Unrolled matmuls take the longest to compile. Otherwise a longer source is slower."""
+    sources = sources_of(job[0].source)
+    return any(name.endswith("_matmul.cuh") for name in sources), sum(map(len, sources.values()))
 
 
 class Pool:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
+from te_rtc.core.errors import SetupError
 from te_rtc.core.gpu import Gpu
 from te_rtc.core.kernel import Kernel
 from te_rtc.runtime import cache, compiler, progress
@@ -30,6 +32,13 @@ def compile_missing(
     except BaseException:  # Ctrl-C too
         _pool.drop_queued()
         raise
+
+
+def start_missing(kernels: Iterable[Kernel], gpu: Gpu) -> None:
+    """Compiles in the background what is likely to be needed. Errors are left to its use."""
+    with suppress(SetupError):
+        if cache.Settings.now().compiles:
+            _pool.start(_missing(kernels, gpu), urgent=False)
 
 
 def finish() -> None:

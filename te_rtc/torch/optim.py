@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import compress, count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from te_rtc.core.errors import require_bool, require_number
+from te_rtc.core.dtypes import as_dtype, uint8
+from te_rtc.core.errors import SetupError, require_bool, require_number
 from te_rtc.interop import torch_private
+from te_rtc.ops.adamw.plan import likely_kernels
 from te_rtc.ops.adamw.records import AdamWArgs, Roster, Settings
+from te_rtc.runtime import devices, warmup
 from te_rtc.torch import optim_codes
 from te_rtc.torch.frozen import plain
 from te_rtc.torch.frozen.trainable import LOSES_UPDATES, QuantizedWeight
@@ -85,6 +89,8 @@ class AdamW(torch.optim.Optimizer):  # type: ignore[misc]
         }
         super().__init__(params, defaults)
         self._start()
+        for group in self.param_groups:
+            _compile_ahead(group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -262,6 +268,27 @@ def _state_dtype(param: Tensor, group: dict[str, Any]) -> torch.dtype:
     if isinstance(param, QuantizedWeight) and not group["master_weights"]:
         raise ValueError(f"master_weights is False, but {LOSES_UPDATES}")
     return torch.float32 if group["master_weights"] else param.dtype
+
+
+def _ordinal(param: Tensor) -> int | None:
+    """The GPU of a plain parameter that trains. A fake tensor may name a GPU that is absent."""
+    trains_on_gpu = type(param) is nn.Parameter and param.is_cuda and param.requires_grad
+    return param.device.index if trains_on_gpu else None
+
+
+def _compile_ahead(group: dict[str, Any]) -> None:
+    """Starts the kernels of the group's first step, which also raises whatever is wrong."""
+    for (ordinal, _), param in {(_ordinal(p), p.dtype): p for p in group["params"]}.items():
+        if ordinal is not None:
+            with suppress(TypeError, SetupError):
+                dtype = _state_dtype(param, group)
+                types = (
+                    as_dtype(param.dtype),
+                    uint8 if group["eight_bit_moments"] else as_dtype(dtype),
+                )
+                clips = group["max_grad_norm"] is not None
+                kernels = likely_kernels(*types, _has_master(param, dtype), clips)
+                warmup.start_missing(kernels, devices.get(ordinal).gpu)
 
 
 def _has_master(param: Tensor, state_dtype: torch.dtype) -> bool:

@@ -39,23 +39,25 @@ def load(traced: Pass, calls: Sequence[Call], ordinal: int, following: Pass | No
     """`calls` are those of the pass, for its inputs' strides and alignments.
 
     Its missing kernels compile at once, and then those of the `following` pass in the background.
+    A context's first pass starts both before it plans, so they compile while cuBLASLt starts.
     """
     device, origin, loaded = devices.get(ordinal), traced.origin, []
-    gpu = device.gpu
+    gpu, later = device.gpu, [call for call, _ in following.calls] if following else []
     with device.current() as context, driver.relaxed_capture():
+        context.start_first_kernels(partial(_likely_kernels, [*calls, *later], gpu), gpu)
         for index, call in enumerate(calls):
             varies = origin and index in origin.plans and call is traced.calls[index].call
             found = _load_sized(origin, index, call, context, gpu) if origin and varies else None
             loaded.append(found or _load_fixed(call, ordinal, gpu))
-        upcoming = partial(_likely_kernels, following, gpu)
+        upcoming = partial(_likely_kernels, later, gpu)
         Executable.prepare([each.executable for each in loaded], upcoming)
     return loaded
 
 
-def _likely_kernels(traced: Pass | None, gpu: Gpu) -> Iterator[Kernel]:
-    """The kernels that the pass will need if its inputs are dense and cuBLASLt refuses nothing."""
-    gpu = replace(gpu, cublaslt=cublaslt.loaded_version())
-    for call, _ in traced.calls if traced else ():
+def _likely_kernels(calls: Sequence[Call], gpu: Gpu) -> Iterator[Kernel]:
+    """The kernels that the calls will need if cuBLASLt refuses nothing."""
+    gpu = replace(gpu, cublaslt=cublaslt.likely_version())
+    for call in calls:
         with suppress(ValueError, SetupError):  # the pass raises it, if it is ever run
             yield from call.plan(gpu).kernels
 

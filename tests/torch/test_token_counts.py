@@ -104,6 +104,7 @@ def gpu(cuda, monkeypatch):  # noqa: F811
     monkeypatch.setattr(BoundLaunch, "enqueue", launch)
     monkeypatch.setattr(BoundTensorMap, "point_at", point_at)
     monkeypatch.setattr(devices.Context, "compile", lambda *_: None)
+    monkeypatch.setattr(devices.Context, "start_first_kernels", lambda *_: None)
     monkeypatch.setattr(devices.Context, "function", lambda self, kernel, gpu: kernel)
     monkeypatch.setattr(cublaslt, "library", lambda: SimpleNamespace(version=state.version))
     monkeypatch.setattr(cublaslt, "loaded_version", lambda: state.version)

@@ -57,6 +57,9 @@ class UpdateConfig:
     blocks: int = 4  # to an SM, which then has about 128 KB in flight
 
 
+_PREPARE = Kernel("adamw/prepare.cu", "prepare", PrepareConfig())
+
+
 def adamw(args: AdamWArgs[Buffer], roster: Roster, grad_norm: Buffer | None) -> Plan:
     squares = list(_sum_squares(args)) if grad_norm else []
     partials = sum(launch.blocks for launch in squares)
@@ -67,15 +70,35 @@ def adamw(args: AdamWArgs[Buffer], roster: Roster, grad_norm: Buffer | None) -> 
     return Plan(steps, scratch)
 
 
+def likely_kernels(param: DType, moment: DType, has_master: bool, clips: bool) -> list[Kernel]:
+    """Those of a step on such a parameter, if its gradient has the same type."""
+    update = _update_kernel(param, param, moment, has_master)
+    return [update, _PREPARE, *[_squares_kernel(param)] * clips]
+
+
+def _squares_kernel(grad: DType) -> Kernel:
+    return Kernel("adamw/sum_squares.cu", "sum_squares", SumSquaresConfig(grad))
+
+
+def _update_kernel(param: DType, grad: DType, moment: DType, has_master: bool) -> Kernel:
+    types = param, grad, moment, has_master
+    if moment is not uint8:
+        config = UpdateConfig(*types, VECTOR_BYTES // max(grad.size, moment.size))
+        return Kernel("adamw/update.cu", "update", config)
+    is_wide = has_master or float32 in (param, grad)
+    config = UpdateConfig(*types, _CODES_IN_PACK, packs=1 if is_wide else 2)
+    return Kernel("adamw/update_coded.cu", "update_coded", config)
+
+
 def _sum_squares(args: AdamWArgs[Buffer]) -> Iterator[Launch]:
     partial, places = _PARTIAL, SumSquaresConfig.tensors
     for batch in _batches(args.grads, lambda i: args.grads[i].dtype, places):
         grads = [args.grads[i] for i in batch]
-        config = SumSquaresConfig(grads[0].dtype)
+        kernel = _squares_kernel(grads[0].dtype)
+        config = kernel.config
         blocks, chunks = _chunks(grads, config.chunk, places)
         pointers = _padded([grad.pointer for grad in grads], None, places)
         members = chunks, pointers, pointer_to(args.grad_scale), partial
-        kernel = Kernel("adamw/sum_squares.cu", "sum_squares", config)
         yield Launch(kernel, blocks, config.threads, members, _BLOCK_SUM_BYTES)
         partial += blocks * float32.size
 
@@ -83,7 +106,6 @@ def _sum_squares(args: AdamWArgs[Buffer]) -> Iterator[Launch]:
 def _prepare(
     args: AdamWArgs[Buffer], roster: Roster, grad_norm: Buffer | None, partials: int
 ) -> Iterator[Launch]:
-    kernel = Kernel("adamw/prepare.cu", "prepare", PrepareConfig())
     places = PrepareConfig.tensors
     for first in range(0, len(args.params), places):
         batch = slice(first, first + places)
@@ -100,22 +122,19 @@ def _prepare(
             i32(first),
             i32(len(steps)),
         )
-        yield Launch(kernel, 1, _THREADS, members, _BLOCK_SUM_BYTES)
+        yield Launch(_PREPARE, 1, _THREADS, members, _BLOCK_SUM_BYTES)
 
 
 def _update(args: AdamWArgs[Buffer], roster: Roster) -> Iterator[Launch]:
     tensors, places = list(by_parameter(args, roster)), UpdateConfig.tensors
 
-    def config_of(index: int) -> UpdateConfig:
+    def kernel_of(index: int) -> Kernel:
         param, grad, moment, _, master = tensors[index]
-        types = param.dtype, grad.dtype, moment.dtype, master is not None
-        if moment.dtype is not uint8:
-            return UpdateConfig(*types, VECTOR_BYTES // max(grad.dtype.size, moment.dtype.size))
-        is_wide = master is not None or float32 in (param.dtype, grad.dtype)
-        return UpdateConfig(*types, _CODES_IN_PACK, packs=1 if is_wide else 2)
+        return _update_kernel(param.dtype, grad.dtype, moment.dtype, master is not None)
 
-    for batch in _batches(args.params, config_of, places):
-        config = config_of(batch[0])
+    for batch in _batches(args.params, kernel_of, places):
+        kernel = kernel_of(batch[0])
+        config = kernel.config
         chunk = config.threads * config.packs * config.count
         blocks, chunks = _chunks([args.params[i] for i in batch], chunk, places)
         pointers = [tuple(map(pointer_to, tensors[i])) for i in batch]
@@ -127,8 +146,6 @@ def _update(args: AdamWArgs[Buffer], roster: Roster) -> Iterator[Launch]:
             _COEFFICIENTS,
             args.amaxes.pointer,
         )
-        name = "update_coded" if config.moment is uint8 else "update"
-        kernel = Kernel(f"adamw/{name}.cu", name, config)
         yield Launch(kernel, blocks, config.threads, members, _BLOCK_SUM_BYTES)
 
 
