@@ -61,7 +61,7 @@ def test_warp_matmuls(kernel_backend, kernel):
 
 
 BATCH, TOKENS, HEADS = 2, 330, 3
-START, END, LONGEST = 7, 307, 512  # of a sequence among the tokens, which stops short of five tiles
+START, END, LONGEST = 7, 307, 1024  # of a sequence, which stops short of five tiles
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,13 @@ class ProbeWarpgroup(Probe):
         return ProbeResults(Spec(args.y.shape, float32))
 
     def plan(self, gpu, args, out):
-        # Row r of a sequence that ends at token e is token e + r - LONGEST, so its end is an edge.
+        # As in attention, an offset that wraps round puts the sequence's end at the map's edge.
         batch, token, head, _ = (2 * stride for stride in args.x.strides)
-        shape, pitches = (BATCH, HEADS, TOKENS + 1, LONGEST, 64), (batch, head, token, token)
-        base, box = args.x.pointer + -LONGEST * token, (1, 1, 1, 64, 64)
-        x = TensorMap(base, args.x.dtype, shape, pitches, box, swizzled=True)
-        at = tuple(map(i32, (1, 2, END, LONGEST - (END - START), 0)))
+        shape, pitches = (2**30, 2**30, HEADS, LONGEST, 64), (2**34, 16, head, token)
+        box = 1, 1, 1, 64, 64
+        x = TensorMap(args.x.pointer, args.x.dtype, shape, pitches, box, swizzled=True)
+        high, low = divmod((batch + (END - LONGEST) * token) % 2**64, 2**34)
+        at = tuple(map(i32, (high, low // 16, 2, LONGEST - (END - START), 0)))
         return Plan((Launch(self.kernel, 1, 384, (x, out.y.pointer, at), 6 * 8192 + 8),))
 
 
