@@ -15,6 +15,7 @@ _FASTEST = "the fastest peer"
 HEADLINES = (
     ("Trainer, varying lengths", "BF16, eager", select(["trainer"], ["varying_lengths"])),
     ("Linear, 1024 tokens", "BF16, eager", [Task("training", "linear_current", "1024x4096x4096")]),
+    ("Linear, 1024 wide", "BF16, eager", [Task("training", "linear_current", "16384x1024x1024")]),
     ("Attention, forward", _FASTEST, select(["attention"], ["fwd", "fwd_causal"])),
     ("Attention, backward", _FASTEST, select(["attention"], ["bwd", "bwd_causal"])),
     ("Casts", _FASTEST, select(["cast"])),
