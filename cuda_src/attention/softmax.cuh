@@ -206,15 +206,6 @@ class OnlineSoftmax {
     return across_quad(fold_row(s, half, Max()), Max());
   }
 
-  // Over this thread's part of a row, in two chains so that neither waits for its own results.
-  template <int kCols, class Op>
-  static TE_DEVICE float fold_row(const Fragment<kCols>& s, int half, Op op) {
-    Floats<2> chain{s.at(half, 0), s.at(half, 1)};
-    TE_UNROLL
-    for (int i = 2; i < s.kPerRow; ++i) chain[i % 2] = op(chain[i % 2], s.at(half, i));
-    return chain.fold(op);
-  }
-
   // Finite, so that a hidden score has the weight 0 even when it comes first.
   Floats<2> top_{-Format<float>::kMax, -Format<float>::kMax};
   Floats<2> sum_{}, decay_;

@@ -69,15 +69,6 @@ class BlockSoftmax {
  private:
   TE_DEVICE float share(int half) const { return ptx::exp2(peak_[half] - top_[half]); }
 
-  // Over this thread's part of a row, in two chains so that neither waits for its own results.
-  template <class Op>
-  static TE_DEVICE float fold_row(const Sums& s, int half, Op op) {
-    Floats<2> chain{s.at(half, 0), s.at(half, 1)};
-    TE_UNROLL
-    for (int i = 2; i < s.kPerRow; ++i) chain[i % 2] = op(chain[i % 2], s.at(half, i));
-    return chain.fold(op);
-  }
-
   Floats<2> top_{kLowest, kLowest};  // the base-2 logarithm of the unit of `sum_` and the output
   Floats<2> sum_{};
   Floats<2> peak_;    // of the tile that was measured

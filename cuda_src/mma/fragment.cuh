@@ -38,6 +38,15 @@ TE_DEVICE Fragment<kPart> columns(const Fragment<kCols>& whole, int col) {
   return {Floats<kPart / 2>::of([&](int i) { return whole[col / 2 + i]; })};
 }
 
+// Over this thread's part of a row, in two chains so that neither waits for its own results.
+template <int kCols, class Op>
+TE_DEVICE float fold_row(const Fragment<kCols>& s, int half, Op op) {
+  Floats<2> chain{s.at(half, 0), s.at(half, 1)};
+  TE_UNROLL
+  for (int i = 2; i < s.kPerRow; ++i) chain[i % 2] = op(chain[i % 2], s.at(half, i));
+  return chain.fold(op);
+}
+
 template <class Op>
 TE_DEVICE float across_quad(float value, Op op) {
   value = op(value, ptx::shuffle_xor(value, 1));
